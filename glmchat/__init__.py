@@ -1,0 +1,1 @@
+"""Chat with mixture-of-experts models far larger than the machine."""

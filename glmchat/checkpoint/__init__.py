@@ -1,0 +1,1 @@
+"""Finding, downloading, indexing and converting weights."""

@@ -1,0 +1,177 @@
+"""What clients send to an engine, and the events that come back."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+import numpy as np
+
+from glmchat.experts.counters import TierCounters, TierSizes
+from glmchat.options import ReplyOptions
+from glmchat.progress import Notice, Progress
+
+# OpenAI's shape: role, content (a string), and perhaps reasoning_content, tool_calls, tool_call_id.
+Message = Mapping[str, Any]
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled", "degenerate", "context_full"]
+
+
+@dataclass(frozen=True)
+class History:
+    """The exact tokens that the first `messages` of a request were, so that they only grow."""
+
+    token_ids: tuple[int, ...]
+    messages: int
+    tokenizer: str  # `ModelInfo.tokenizer` of the model that made them; another one renders afresh
+
+
+@dataclass(frozen=True)
+class Request:
+    messages: Sequence[Message] = ()
+    options: ReplyOptions = field(default_factory=ReplyOptions)
+    prompt: str | Sequence[int] | None = None  # completed as it is, in place of messages
+    history: History | None = None
+    continues: bool = False  # the last message is an unfinished reply, to be carried on
+    date: str | None = None  # ISO; what the template takes for today
+    tools: Sequence[Mapping[str, Any]] = ()
+    tool_choice: str | Mapping[str, Any] = "auto"
+    schema: Mapping[str, Any] | None = None  # a JSON Schema given directly, not as a file
+    template_values: Mapping[str, Any] = field(default_factory=dict)
+    logprobs: int | None = None  # how many alternatives to report for each token
+    kv_folder: Path | None = None  # where its KV is saved; None saves nothing
+
+
+@dataclass(frozen=True)
+class Started:
+    """The prompt is encoded, and the request has left the queue."""
+
+    prompt_ids: tuple[int, ...]
+    is_thinking: bool
+
+
+@dataclass(frozen=True)
+class TokenOdds:
+    text: bytes
+    logprob: float
+    alternatives: tuple[tuple[bytes, float], ...] = ()
+
+
+@dataclass(frozen=True)
+class Delta:
+    """New tokens, and the text that is now certain. Either may be empty."""
+
+    content: str = ""
+    reasoning: str = ""
+    token_ids: tuple[int, ...] = ()
+    odds: tuple[TokenOdds, ...] = ()
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The last event of a reply. Its fields are what `ask --json` prints."""
+
+    content: str
+    reasoning: str
+    finish_reason: FinishReason
+    tool_calls: tuple[ToolCall, ...] = ()
+    token_ids: tuple[int, ...] = ()
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    prefill_s: float = 0.0
+    decode_s: float = 0.0
+    forwards: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    vram_hits: int = 0
+    ram_hits: int = 0
+    disk_reads: int = 0
+    fetch_ms: float = 0.0  # a generated token
+    gpu_idle: float | None = None
+
+
+Event = Started | Progress | Notice | Delta | ToolCall | Finished
+
+
+class Reply(Protocol):
+    """One request's events. Iterating blocks, and raises what made the request fail."""
+
+    def __iter__(self) -> Iterator[Event]: ...
+
+    def cancel(self) -> None:
+        """From any thread. The events still end with Finished."""
+
+    def set_draft(self, draft: str) -> None:
+        """Change `ReplyOptions.draft` while the reply runs."""
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    device: str  # "cpu", "cuda" or "remote"
+    max_seq: int | None = None
+    tokenizer: str = ""  # identifies the tokenizer and template
+    thinking: Literal["never", "optional", "always"] = "optional"
+    efforts: tuple[str, ...] = ()
+    draft_sources: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class DraftCounts:
+    drafted: int = 0
+    accepted: int = 0
+
+
+@dataclass(frozen=True)
+class Telemetry:
+    """Totals since the model was loaded; rates come from the difference of two."""
+
+    tiers: TierCounters
+    sizes: TierSizes
+    generated_tokens: int = 0
+    decode_s: float = 0.0
+    forwards: int = 0
+    prefilled_tokens: int = 0
+    prefill_s: float = 0.0
+    cached_tokens: int = 0
+    drafts: Mapping[str, DraftCounts] = field(default_factory=dict)  # by source
+    draft_gain: float | None = None  # speed over that of plain decode, as last measured
+    context_tokens: int = 0  # of the latest request
+    running: int = 0
+    waiting: int = 0
+    vram_bytes: int = 0
+    ram_bytes: int = 0
+    kv_disk_bytes: int = 0
+    disk_ceiling: float | None = None  # bytes a second, if this machine has been measured
+    link_ceiling: float | None = None
+
+
+@dataclass(frozen=True)
+class ExpertMap:
+    tiers: np.ndarray  # uint8 [layers, experts] of Tier
+    picks: np.ndarray  # int64 [layers, experts]: running totals, so a change is a firing
+
+
+class Responder(Protocol):
+    """An engine, here or behind a URL. Every method may be called from any thread."""
+
+    @property
+    def info(self) -> ModelInfo: ...
+
+    def submit(self, request: Request) -> Reply: ...
+
+    def telemetry(self) -> Telemetry | None: ...
+
+    def expert_map(self) -> ExpertMap | None: ...
+
+    def advice(self) -> str | None:
+        """Say in a sentence what limits speed now and what would help. May take 100 ms."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""Where experts live: VRAM, RAM and disk."""

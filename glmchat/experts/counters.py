@@ -1,0 +1,36 @@
+"""What the tiers report about themselves."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+
+class Tier(IntEnum):
+    DISK = 0
+    RAM = 1
+    VRAM = 2
+
+
+@dataclass
+class TierCounters:
+    """Running totals. An expert counts once for a layer of a step, however many rows pick it."""
+
+    vram_hits: int = 0
+    ram_hits: int = 0
+    disk_reads: int = 0
+    assisted: int = 0  # RAM hits that the CPU computed for the GPU
+    disk_bytes: int = 0  # read-ahead and background filling included, as in the next two
+    upload_bytes: int = 0
+    download_bytes: int = 0
+    fetch_s: float = 0.0  # time that steps waited for experts
+    step_s: float = 0.0  # time in steps, waiting included
+    gpu_busy_s: float = 0.0  # from CUDA events
+
+
+@dataclass(frozen=True)
+class TierSizes:
+    experts: int
+    expert_bytes: int
+    vram_slots: int
+    vram_filled: int
+    ram_slots: int
+    ram_filled: int

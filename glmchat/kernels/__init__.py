@@ -1,0 +1,1 @@
+"""Number formats, and the operations a model needs on each device."""

@@ -1,0 +1,264 @@
+"""The operations a model is written in. `reference.py` spells out what each one computes.
+
+Shapes: R rows, W width, H heads, D values a head, E experts, K picks a row.
+Buffers are contiguous, and float32 unless said otherwise.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeAlias
+
+import numpy as np
+
+from glmchat.kernels.formats import Encoding, HostMatrix, MlpEncoding
+
+Array: TypeAlias = Any  # NumPy's or CuPy's; models slice and reshape them, and nothing more
+
+# Up to this many rows, a row's result does not depend on its neighbours or their number, to the
+# bit. More rows are a prefill: one sequence at consecutive positions, free to round differently.
+DECODE_ROWS = 16
+TILE_ROWS = 1024  # the most rows that any operation gets, but for `experts`, `combine` and `copy`
+PAGE_TOKENS = 64
+
+
+class Matrix(Protocol):
+    """Dense weights in whatever layout their back end prefers."""
+
+    @property
+    def encoding(self) -> Encoding: ...
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMSNorm; with a bias, LayerNorm (which also removes the mean)."""
+
+    weight: Array
+    eps: float
+    bias: Array | None = None
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Rotates values [start, start + 2 * len(frequencies)) of a head, by float32 angles."""
+
+    frequencies: Array
+    start: int
+    is_interleaved: bool  # pairs are (2j, 2j + 1), or else (j, j + half)
+    gain: float = 1.0  # YaRN's factor on sine and cosine
+
+
+@dataclass(frozen=True)
+class HeadRule:
+    """What is done to each query or key head, in this order."""
+
+    norm: Norm | None = None  # covers the first len(weight) values
+    limit: float | None = None  # clamps to +-limit
+    rope: Rope | None = None
+
+
+@dataclass(frozen=True)
+class CacheField:
+    """[PAGE_TOKENS, width] values of the back end's `kv_dtype`, `offset` bytes into each page."""
+
+    offset: int  # a multiple of 256, as page addresses are
+    width: int
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Where each row stands. A row attends to positions up to and including its own."""
+
+    positions: Array  # int32 [R]
+    sequences: Array  # int32 [R], rows of `pages`
+    pages: Array  # int64 [sequences, pages]: addresses; memory past a sequence's end is garbage
+
+    def __getitem__(self, rows: slice) -> "Rows":
+        return Rows(self.positions[rows], self.sequences[rows], self.pages)
+
+
+@dataclass(frozen=True)
+class RouterRule:
+    scoring: Literal["sigmoid", "softmax"]
+    is_normalized: bool
+    scale: float = 1.0
+    groups: int = 1
+    kept_groups: int = 1  # ranked by the sum of their two best biased scores
+
+
+@dataclass(frozen=True)
+class Mailbox:
+    """One buffer that the host and `Backend.copy` both reach, without queueing behind uploads."""
+
+    host: np.ndarray
+    device: Array
+
+
+def scratch_bytes(rows: int, picks: int, experts: MlpEncoding) -> int:
+    """Bound the memory that a back end keeps for itself when its largest step has `rows` rows."""
+    expert_activations = rows * (picks * experts.gate.rows * 4 + experts.gate.columns * 2)
+    return (256 << 20) + expert_activations
+
+
+class Backend(ABC):
+    """Operations take effect in the order they are called, perhaps after the call returns.
+
+    With `is_exact`, all arithmetic is float32. Without it, KV is float16, and products may round
+    their activations to 8 bits in groups of 32 (quantised weights) or, in a prefill, to 16 bits.
+    """
+
+    name: str
+
+    def __init__(self, is_exact: bool) -> None:
+        self.is_exact = is_exact
+        self.kv_dtype = np.dtype(np.float32 if is_exact else np.float16)
+
+    @abstractmethod
+    def zeros(self, shape: tuple[int, ...], dtype: type | np.dtype = np.float32) -> Array: ...
+
+    @abstractmethod
+    def mailbox(self, shape: tuple[int, ...], dtype: type) -> Mailbox: ...
+
+    @abstractmethod
+    def address(self, buffer: Array) -> int: ...
+
+    @abstractmethod
+    def upload(self, values: np.ndarray, out: Array) -> None:
+        """Fill `out`, of the same dtype and size. `values` may change once this returns."""
+
+    @abstractmethod
+    def download(self, buffer: Array) -> np.ndarray:
+        """Wait for all earlier operations, and return a copy."""
+
+    @abstractmethod
+    def matrix(self, weights: HostMatrix) -> Matrix:
+        """Take dense weights in, using about `encoding.nbytes`. `weights` is not changed later."""
+
+    @abstractmethod
+    def record(self, operations: Callable[[], None]) -> Callable[[], None]:
+        """Turn the calls that `operations` makes into one that repeats them, without running them.
+
+        They have at most DECODE_ROWS rows, and none is an upload, a download or an allocation.
+        Buffers are bound by address and outlive the result; their contents are read at each run.
+        """
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for all earlier operations."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release threads and memory."""
+
+    def constant(self, values: np.ndarray) -> Array:
+        buffer = self.zeros(values.shape, values.dtype)
+        self.upload(values, buffer)
+        return buffer
+
+    @abstractmethod
+    def copy(self, source: Array, out: Array) -> None:
+        """Copy between buffers of one size, a multiple of 4 bytes."""
+
+    @abstractmethod
+    def embed(self, table: Matrix, tokens: Array, scale: float, out: Array) -> None:
+        """out [R, W] = scale * table[tokens], for int32 tokens [R]."""
+
+    @abstractmethod
+    def normalize(self, x: Array, norm: Norm, out: Array) -> None:
+        """out [R, W] = RMSNorm(x); `out` may be `x`."""
+
+    @abstractmethod
+    def linear(
+        self, x: Array, products: Sequence[tuple[Matrix, Array]], norm: Norm | None = None
+    ) -> None:
+        """For up to four (matrix, out): out = RMSNorm(x) @ matrix.T. Their formats may differ."""
+
+    @abstractmethod
+    def linear_add(self, x: Array, matrix: Matrix, scale: float, out: Array) -> None:
+        """out += scale * x @ matrix.T."""
+
+    @abstractmethod
+    def head_linear(self, x: Array, matrix: Matrix, out: Array) -> None:
+        """Multiply the first `columns` values of each head of x [R, H, D] by that head's block of
+        matrix [H * N, columns], into out [R, H, N]."""
+
+    @abstractmethod
+    def mlp_add(self, x: Array, gate: Matrix, up: Matrix, down: Matrix, out: Array) -> None:
+        """out += down(silu(gate x) * up x)."""
+
+    @abstractmethod
+    def turn_heads(self, x: Array, rule: HeadRule, rows: Rows) -> None:
+        """Apply `rule` to each head of x [R, H, D], in place."""
+
+    @abstractmethod
+    def cache_heads(self, x: Array, rule: HeadRule, rows: Rows, field: CacheField) -> None:
+        """Write x [R, H, D], after `rule`, to each row's place in the cache. May overwrite x."""
+
+    @abstractmethod
+    def attention(
+        self, q: Array, keys: CacheField, values: CacheField, rows: Rows, scale: float, out: Array
+    ) -> None:
+        """Grouped-query attention of q [R, H, D] into out [R, H, D]."""
+
+    @abstractmethod
+    def latent_attention(
+        self,
+        absorbed: Array,
+        q: Array,
+        latents: CacheField,
+        rows: Rows,
+        selection: Array | None,
+        scale: float,
+        out: Array,
+    ) -> None:
+        """Attend over cached rows of L latent values and then P rotary ones, shared by all heads.
+
+        A head's query is absorbed [R, H, L] followed by the last P values of q [R, H, D]. The
+        values are the latents, so out is [R, H, L]. With `selection` from `top_positions`, a row
+        attends to those positions alone.
+        """
+
+    @abstractmethod
+    def index_scores(
+        self, q: Array, weights: Array, keys: CacheField, rows: Rows, scale: float, out: Array
+    ) -> None:
+        """out[r, p] = scale * sum over h of weights[r, h] * relu(q[r, h] . keys[p]), for each p
+        that row r can see. out is [R, N] with N above every position, and often far above."""
+
+    @abstractmethod
+    def top_positions(self, scores: Array, rows: Rows, out: Array) -> None:
+        """Write each row's best min(N, position + 1) positions to int32 out [R, N], ascending.
+
+        Ties go to the lowest position.
+        """
+
+    @abstractmethod
+    def route(
+        self,
+        x: Array,
+        router: Matrix,
+        bias: Array | None,
+        rule: RouterRule,
+        picks: Array,
+        weights: Array,
+    ) -> None:
+        """Choose int32 picks [R, K], best first and ties to the lowest id, and weights [R, K].
+
+        `router` has a float format, and the arithmetic is float32 at every precision. The picks
+        are distinct and in range even if x is not finite.
+        """
+
+    @abstractmethod
+    def experts(
+        self, x: Array, picks: Array, addresses: Array, encoding: MlpEncoding, out: Array
+    ) -> None:
+        """out[r, k] = expert picks[r, k] of x[r], for the experts that `addresses` holds.
+
+        addresses is int64 [E, MLP_PARTS]: the parts of gate, up and down, in their stored layout.
+        A row that starts with 0 is absent, and its picks' part of out [R, K, W] is left as it is.
+        No result depends on which other experts are present. Parts are 16-byte aligned on a GPU,
+        and not aligned at all on the CPU. Gate and up have one encoding.
+        """
+
+    @abstractmethod
+    def combine(self, outputs: Array, weights: Array, scale: float, out: Array) -> None:
+        """out [R, W] += scale * sum over k, in order, of weights[r, k] * outputs[r, k]."""

@@ -1,0 +1,30 @@
+"""How slow work tells its caller what is happening."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+Stage = Literal["download", "convert", "verify", "compile", "load", "restore", "prefill"]
+
+
+@dataclass(frozen=True)
+class Progress:
+    stage: Stage
+    done: float
+    total: float
+    unit: Literal["bytes", "tokens", "steps"] = "bytes"
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Something the user should know that is no failure, in a plain sentence."""
+
+    text: str
+
+
+# A reporter may be called from any thread, and may raise to abandon the work.
+Reporter = Callable[[Progress | Notice], None]
+
+
+def ignore(_: Progress | Notice) -> None:
+    """The reporter for callers who do not care."""
