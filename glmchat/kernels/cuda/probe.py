@@ -1,0 +1,49 @@
+"""Whether there is a GPU to use, and if not, why."""
+
+from dataclasses import dataclass
+
+from glmchat.errors import GlmchatError
+
+_OLDEST_CAPABILITY = (8, 0)
+_INSTALL = "install glmchat[cuda13], or glmchat[cuda12] if the NVIDIA driver is older than 580"
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    free_bytes: int
+    total_bytes: int
+
+
+def find_gpu() -> Gpu:
+    """Describe the first visible GPU, or raise GlmchatError with the reason there is none."""
+    try:
+        from cupy.cuda import runtime
+    except ImportError as error:
+        problem = "is not installed" if error.name == "cupy" else "does not load"
+        raise GlmchatError(f"CuPy {problem}. To use an NVIDIA GPU, {_INSTALL}.") from error
+    try:
+        if not runtime.driverGetVersion():
+            raise GlmchatError("No NVIDIA driver was found. Install one to use a GPU.")
+        properties = runtime.getDeviceProperties(0)
+        free_bytes, total_bytes = runtime.memGetInfo()
+    except runtime.CUDARuntimeError as error:
+        raise GlmchatError(_explain(str(error))) from error
+    name = properties["name"].decode()
+    capability = properties["major"], properties["minor"]
+    if capability < _OLDEST_CAPABILITY:
+        raise GlmchatError(
+            f"The {name} has compute capability {capability[0]}.{capability[1]}. "
+            "glmchat needs 8.0 or more (Ampere, RTX 30 series, or newer)."
+        )
+    return Gpu(name, free_bytes, total_bytes)
+
+
+def _explain(message: str) -> str:
+    if "cudaErrorInsufficientDriver" in message:
+        return f"The NVIDIA driver is too old for this CuPy. Update the driver, or {_INSTALL}."
+    if "cudaErrorNoDevice" in message:
+        return "The NVIDIA driver sees no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+    if "cudaErrorMemoryAllocation" in message:
+        return "The GPU's memory is full. Close the programs that nvidia-smi lists."
+    return f"CUDA does not start ({message}). Check that nvidia-smi works."
