@@ -1,6 +1,6 @@
 """What clients send to an engine, and the events that come back."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -8,8 +8,9 @@ from typing import Any, Literal, Protocol
 import numpy as np
 
 from glmchat.experts.counters import TierCounters, TierSizes
+from glmchat.models.base import Context, Model
 from glmchat.options import ReplyOptions
-from glmchat.progress import Notice, Progress
+from glmchat.progress import Notice, Progress, Reporter
 
 # OpenAI's shape: role, content (a string), and perhaps reasoning_content, tool_calls, tool_call_id.
 Message = Mapping[str, Any]
@@ -18,7 +19,10 @@ FinishReason = Literal["stop", "length", "tool_calls", "cancelled", "degenerate"
 
 @dataclass(frozen=True)
 class History:
-    """The exact tokens that the first `messages` of a request were, so that they only grow."""
+    """The exact tokens that the first `messages` of a request were, so that they only grow.
+
+    They end with a reply, finished or not: its `Started.prompt_ids` and every `Delta.token_ids`.
+    """
 
     token_ids: tuple[int, ...]
     messages: int
@@ -35,8 +39,12 @@ class Request:
     date: str | None = None  # ISO; what the template takes for today
     tools: Sequence[Mapping[str, Any]] = ()
     tool_choice: str | Mapping[str, Any] = "auto"
+    parallel_tool_calls: bool = True
     schema: Mapping[str, Any] | None = None  # a JSON Schema given directly, not as a file
     template_values: Mapping[str, Any] = field(default_factory=dict)
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None  # how many alternatives to report for each token
     kv_folder: Path | None = None  # where its KV is saved; None saves nothing
 
@@ -85,6 +93,7 @@ class Finished:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
+    reasoning_tokens: int = 0
     prefill_s: float = 0.0
     decode_s: float = 0.0
     forwards: int = 0
@@ -104,6 +113,9 @@ class Reply(Protocol):
     """One request's events. Iterating blocks, and raises what made the request fail."""
 
     def __iter__(self) -> Iterator[Event]: ...
+
+    def __aiter__(self) -> AsyncIterator[Event]:
+        """The same events, for an event loop. A reply has one reader."""
 
     def cancel(self) -> None:
         """From any thread. The events still end with Finished."""
@@ -165,7 +177,8 @@ class Responder(Protocol):
     @property
     def info(self) -> ModelInfo: ...
 
-    def submit(self, request: Request) -> Reply: ...
+    def submit(self, request: Request) -> Reply:
+        """Check and queue a request, or raise GlmchatError. A long prompt takes a moment."""
 
     def telemetry(self) -> Telemetry | None: ...
 
@@ -175,3 +188,25 @@ class Responder(Protocol):
         """Say in a sentence what limits speed now and what would help. May take 100 ms."""
 
     def close(self) -> None: ...
+
+
+class Prefixes(Protocol):
+    """KV that outlives the process. Only the engine thread calls its methods."""
+
+    @property
+    def disk_bytes(self) -> int: ...
+
+    def restore(
+        self, model: Model, context: Context, tokens: Sequence[int], report: Reporter
+    ) -> None:
+        """Append to `context`, which holds a prefix of `tokens`, all saved rows that fit them.
+
+        Row i fits if it was saved with the same tokens[: i + 1 + kv_lookahead]. The last token is
+        never restored, since its logits are needed. What `report` or the context raises passes on.
+        """
+
+    def save(self, model: Model, context: Context, folder: Path, report: Reporter) -> None:
+        """Read the rows that `folder` lacks, and write them on another thread."""
+
+    def close(self) -> None:
+        """Finish writing."""
