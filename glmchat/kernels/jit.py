@@ -1,11 +1,73 @@
 """numba, with its cache kept where it stays valid."""
 
+import functools
+import hashlib
+import os
+import platform
+import re
+import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import llvmlite.binding as llvm
 import numba
+
+from glmchat import paths
+
+_ROOT = Path(__file__).parents[2]
+_IMPORT = re.compile(r"^from (glmchat[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+_numba_config = threading.Lock()
 
 
 def native(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     """Compile a function with numba, releasing the GIL unless told otherwise, and cache it."""
-    return numba.njit(**{"nogil": True, "cache": True, "error_model": "numpy", **options})
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        folder = cache_folder(function.__module__)
+        defaults = {"nogil": True, "cache": folder is not None, "error_model": "numpy"}
+        # numba settles where a function is cached as it is decorated.
+        with _numba_config:
+            before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder or "")
+            try:
+                return numba.njit(**{**defaults, **options})(function)
+            finally:
+                numba.config.CACHE_DIR = before
+
+    return decorate
+
+
+@functools.cache
+def cache_folder(module: str) -> Path | None:
+    """Return the folder for code compiled from `module`, or None if it cannot be written.
+
+    numba misses edits to a function in another file, so the name covers all that `module` imports.
+    """
+    sources: dict[str, str] = {}
+    _collect_sources(module, sources)
+    machine = (platform.machine(), llvm.get_host_cpu_name(), host_features(), numba.__version__)
+    digest = hashlib.sha256(repr((machine, sorted(sources.items()))).encode()).hexdigest()
+    folder = paths.cache_dir() / "kernels" / f"{module}-{digest[:16]}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return None
+    return folder if sources and os.access(folder, os.W_OK) else None
+
+
+def host_features() -> str:
+    """Return this processor's features as LLVM spells them: `+avx2,-avx512f,...`."""
+    try:
+        return llvm.get_host_cpu_features().flatten()
+    except RuntimeError:
+        return ""
+
+
+def _collect_sources(module: str, sources: dict[str, str]) -> None:
+    path = _ROOT.joinpath(*module.split(".")).with_suffix(".py")
+    if module in sources or not path.is_file():
+        return
+    sources[module] = path.read_text(encoding="utf-8")
+    for package, names in _IMPORT.findall(sources[module]):
+        for imported in (package, *(f"{package}.{name}" for name in re.findall(r"\w+", names))):
+            _collect_sources(imported, sources)
