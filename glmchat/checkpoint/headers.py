@@ -1,0 +1,108 @@
+"""Safetensors headers, which come from strangers and are checked before anything trusts them."""
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from glmchat.errors import GlmchatError
+
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_MAX_DIMENSIONS = 8
+_DTYPES_BY_BYTES = {
+    1: "BOOL U8 I8 F8_E4M3 F8_E5M2 F8_E8M0",
+    2: "U16 I16 F16 BF16",
+    4: "U32 I32 F32",
+    8: "U64 I64 F64",
+}
+ITEM_BYTES = {name: size for size, names in _DTYPES_BY_BYTES.items() for name in names.split()}
+
+
+class Tensor(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    path: Path
+    offset: int  # from the start of the file
+    size: int
+
+
+class DamagedShardError(GlmchatError):
+    """Its message continues a sentence that begins with the file's name."""
+
+
+def read_header(path: Path) -> dict[str, Tensor]:
+    """Index a shard, making sure that every tensor lies inside the file and overlaps no other."""
+    try:
+        text, file_size = _read_header_bytes(path)
+    except FileNotFoundError:
+        raise DamagedShardError("is missing") from None
+    except OSError as error:
+        raise DamagedShardError(f"cannot be read ({error.strerror})") from None
+    tensors = parse_header(text, path)
+    end = max((tensor.offset + tensor.size for tensor in tensors.values()), default=0)
+    if end > file_size:
+        raise DamagedShardError(f"is cut short ({file_size:,} of {end:,} bytes)")
+    return tensors
+
+
+def header_length(start: bytes) -> int:
+    """Read the length of the header from a shard's first bytes."""
+    if len(start) < 8:
+        raise DamagedShardError("is cut short")
+    if start.startswith(b"version "):
+        raise DamagedShardError("is a Git LFS pointer, not the weights")
+    length = int.from_bytes(start[:8], "little")
+    if length > _MAX_HEADER_BYTES:
+        raise DamagedShardError("is not a safetensors file")
+    return length
+
+
+def parse_header(text: bytes, path: Path) -> dict[str, Tensor]:
+    try:
+        entries = json.loads(text)
+        entries.pop("__metadata__", None)
+        tensors = {name: _tensor(entry, path, 8 + len(text)) for name, entry in entries.items()}
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise DamagedShardError("has a broken header") from None
+    end = 0
+    for offset, size in sorted(tensor[3:] for tensor in tensors.values()):
+        if offset < end:
+            raise DamagedShardError("has tensors that overlap")
+        end = offset + size
+    return tensors
+
+
+def encode_header(
+    tensors: dict[str, tuple[str, tuple[int, ...]]], metadata: dict[str, str]
+) -> bytes:
+    """Begin a shard whose tensors, given as (dtype, shape), follow in order from a page's start."""
+    entries: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for name, (dtype, shape) in tensors.items():
+        start, end = end, end + math.prod(shape) * ITEM_BYTES[dtype]
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": (start, end)}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % 4096)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _read_header_bytes(path: Path) -> tuple[bytes, int]:
+    if path.exists() and not path.is_file():  # opening a pipe would wait for ever
+        raise DamagedShardError("is not a regular file")
+    with path.open("rb") as file:
+        file_size = os.fstat(file.fileno()).st_size
+        length = header_length(file.read(8))
+        if 8 + length > file_size:
+            raise DamagedShardError("is cut short")
+        return file.read(length), file_size
+
+
+def _tensor(entry: dict[str, Any], path: Path, data_start: int) -> Tensor:
+    dtype, shape, (start, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
+    for number in (start, end, *shape):
+        if type(number) is not int or not 0 <= number < 1 << 62:
+            raise ValueError
+    if len(shape) > _MAX_DIMENSIONS or end - start != math.prod(shape) * ITEM_BYTES[dtype]:
+        raise ValueError
+    return Tensor(dtype, shape, path, data_start + start, end - start)

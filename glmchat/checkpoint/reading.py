@@ -1,0 +1,42 @@
+"""Reads weights into memory of their own, which the system gets back as soon as it is dropped."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from glmchat.checkpoint.base import Extent, StoredMatrix
+from glmchat.errors import GlmchatError
+from glmchat.kernels.formats import HostMatrix
+from glmchat.kernels.host import allocate
+
+
+def read_extent(extent: Extent) -> np.ndarray:
+    if not extent.size:
+        return np.empty(0, np.uint8)
+    data = allocate(extent.size)
+    try:
+        with open(extent.path, "rb") as file:
+            file.seek(extent.offset)
+            count = file.readinto(data.data)
+    except OSError as error:
+        raise GlmchatError(
+            f"Cannot read {extent.path}: {error.strerror}. Check the drive that holds it."
+        ) from None
+    if count < extent.size:
+        raise GlmchatError(f"{extent.path} was cut short while in use. Run `glmchat doctor` on it.")
+    return data
+
+
+def read_stored(stored: StoredMatrix) -> HostMatrix:
+    return HostMatrix(stored.encoding, tuple(map(read_extent, stored.extents)))
+
+
+def stored_rows(stored: StoredMatrix, start: int, stop: int) -> StoredMatrix:
+    """Narrow a matrix to some of its rows. `start` is a multiple of `block_rows`."""
+    before = replace(stored.encoding, rows=start).part_bytes
+    encoding = replace(stored.encoding, rows=min(stop, stored.encoding.rows) - start)
+    skips = (*before[:2], 0)  # the overall scale belongs to every row
+    pieces = zip(stored.extents, skips, encoding.part_bytes, strict=True)
+    return StoredMatrix(
+        encoding, tuple(Extent(part.path, part.offset + skip, size) for part, skip, size in pieces)
+    )

@@ -1,0 +1,82 @@
+"""Rounds a matrix in any format to int8, int4 or MXFP4."""
+
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+
+from glmchat.errors import GlmchatError
+from glmchat.kernels.formats import E2M1, Encoding, Format, HostMatrix
+from glmchat.kernels.host import allocate
+
+_GROUPS = {Format.INT8: (128, 64, 32), Format.INT4: (64, 32), Format.MXFP4: (32,)}
+_SLAB_VALUES = 1 << 21  # how many are decoded to float32 at a time
+
+_BYTES = np.arange(256, dtype=np.uint8)
+_CODE_VALUES = {
+    Format.FP8: _BYTES.view(ml_dtypes.float8_e4m3fn).astype(np.float32),
+    Format.INT8: _BYTES.view(np.int8).astype(np.float32),
+    Format.INT4: np.arange(-8, 8, dtype=np.float32),
+    Format.MXFP4: E2M1,
+    Format.NVFP4: E2M1,
+}
+
+
+def quantized_encoding(format: Format, rows: int, columns: int) -> Encoding:
+    for group in _GROUPS[format]:
+        if columns % group == 0:
+            return Encoding(format, rows, columns, group)
+    raise GlmchatError(
+        f"A matrix of {columns} columns cannot become {format}, which needs a multiple of 32. "
+        "Leave this model's weights as they are stored, with --dense keep."
+    )
+
+
+def quantize(weights: HostMatrix, format: Format) -> HostMatrix:
+    """Use one core and a few megabytes besides the result. The GIL is free meanwhile."""
+    from glmchat.kernels import rounding  # planning needs this module but not numba
+
+    source = weights.encoding
+    target = quantized_encoding(format, source.rows, source.columns)
+    if target == source:
+        return weights
+    result = HostMatrix(target, tuple(map(allocate, target.part_bytes)))
+    is_direct = source.format in (Format.BF16, Format.F32)
+    step = source.rows if is_direct else _SLAB_VALUES // source.columns
+    step = max(step // source.block_rows, 1) * source.block_rows
+    for start in range(0, source.rows, step):
+        slab, out = (matrix_rows(matrix, start, start + step) for matrix in (weights, result))
+        if source.format is Format.BF16:
+            words = slab.parts[0].view(np.uint16)
+        else:
+            words = (slab.parts[0] if is_direct else decode(slab)).view(np.uint32)
+        words = np.require(words, requirements="CA").reshape(-1, target.group)
+        codes = out.parts[0].reshape(len(words), -1)
+        scales = out.parts[1] if format is Format.MXFP4 else out.parts[1].view(np.float32)
+        rounding.ROUNDERS[format](words, codes, scales)
+    return result
+
+
+def decode(weights: HostMatrix) -> np.ndarray:
+    """Do what `HostMatrix.decode` does, many times faster."""
+    from glmchat.kernels import rounding
+
+    encoding = weights.encoding
+    if encoding.is_float:
+        return weights.decode()
+    codes, scales, overall = weights.parts
+    blocks = scales.view(encoding.scale_dtype).astype(np.float32).reshape(encoding.scale_shape)
+    if overall.size:
+        blocks *= overall.view(np.float32)
+    values = np.empty((encoding.rows, encoding.columns), np.float32)
+    codes, table = codes.reshape(encoding.rows, -1), _CODE_VALUES[encoding.format]
+    rounding.expand(codes, table, blocks, encoding.group, encoding.block_rows, values)
+    return values
+
+
+def matrix_rows(weights: HostMatrix, start: int, stop: int) -> HostMatrix:
+    """View some rows. `start` is a multiple of `block_rows`."""
+    encoding = replace(weights.encoding, rows=min(stop, weights.encoding.rows) - start)
+    skips = (*replace(encoding, rows=start).part_bytes[:2], 0)  # all rows share the overall scale
+    pieces = zip(weights.parts, skips, encoding.part_bytes, strict=True)
+    return HostMatrix(encoding, tuple(part[skip : skip + size] for part, skip, size in pieces))
