@@ -1,0 +1,5 @@
+"""An engine behind a URL: any OpenAI-compatible server."""
+
+from glmchat.engine.remote.client import RemoteEngine
+
+__all__ = ["RemoteEngine"]

@@ -1,0 +1,86 @@
+"""Writes a request as each kind of server wants it."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from glmchat.engine.messages import Request
+from glmchat.errors import GlmchatError
+from glmchat.options import ReplyOptions
+from glmchat.textfiles import read_text
+
+Json = dict[str, Any]
+
+_DEFAULTS = ReplyOptions()
+_STANDARD = {name: name for name in ("max_tokens", "temperature", "top_p", "seed", "stop")}
+_STANDARD["effort"] = "reasoning_effort"
+_CUSTOMARY = _STANDARD | {"top_k": "top_k", "min_p": "min_p", "rep_penalty": "repetition_penalty"}
+_BUDGET = {"think_budget": "thinking_token_budget"}
+_OURS = _CUSTOMARY | _BUDGET | {name: name for name in ("degen_window", "draft", "draft_depth")}
+
+
+@dataclass(frozen=True)
+class Dialect:
+    fields: dict[str, str]  # the body's name for each of ReplyOptions that the server has
+    grammar: Callable[[str], Json] | None = None
+
+
+# By the `owned_by` that a server gives its models.
+DIALECTS = {
+    "glmchat": Dialect(_OURS, lambda text: {"grammar": text}),
+    "llamacpp": Dialect(
+        _CUSTOMARY | {"rep_penalty": "repeat_penalty"}, lambda text: {"grammar": text}
+    ),
+    "sglang": Dialect(_CUSTOMARY, lambda text: {"ebnf": text}),
+    "vllm": Dialect(_CUSTOMARY | _BUDGET, lambda text: {"structured_outputs": {"grammar": text}}),
+}
+# An unknown server may be a proxy for any of those, and refuses what it does not know.
+UNKNOWN = Dialect(_CUSTOMARY)
+
+
+def chat_body(request: Request, model: str, dialect: Dialect) -> Json:
+    options = request.options
+    system = [{"role": "system", "content": options.system}] if options.system else []
+    body: Json = {
+        "model": model,
+        "messages": system + [dict(message) for message in request.messages],
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    body |= {dialect.fields[name]: value for name, value in _chosen(options, dialect.fields)}
+    if dialect is DIALECTS["glmchat"]:
+        body["stream_options"]["include_progress"] = True
+    if dialect is UNKNOWN:
+        for message in body["messages"]:
+            message.pop("reasoning_content", None)
+    if options.no_think:
+        body["chat_template_kwargs"] = {"enable_thinking": False}
+    if request.continues:
+        body |= {"continue_final_message": True, "add_generation_prompt": False}
+    return body | _constraint(options, dialect)
+
+
+def lacking(options: ReplyOptions, dialect: Dialect) -> list[str]:
+    """Return the flags that were set but that this server has no field for."""
+    names = [name for name, _ in _chosen(options, _OURS) if name not in dialect.fields]
+    return ["--" + name.replace("_", "-") for name in names]
+
+
+def _chosen(options: ReplyOptions, fields: dict[str, str]) -> list[tuple[str, Any]]:
+    values = [(name, getattr(options, name)) for name in fields]
+    return [(name, value) for name, value in values if value != getattr(_DEFAULTS, name)]
+
+
+def _constraint(options: ReplyOptions, dialect: Dialect) -> Json:
+    if options.grammar:
+        if dialect.grammar is None:
+            raise GlmchatError("This server is not known to take --grammar. Use --json-schema.")
+        return dialect.grammar(read_text(options.grammar))
+    if options.json_schema:
+        try:
+            named = {"name": "reply", "schema": json.loads(read_text(options.json_schema))}
+        except (ValueError, RecursionError) as error:
+            raise GlmchatError(f"{options.json_schema} is not valid JSON: {error}.") from None
+        return {"response_format": {"type": "json_schema", "json_schema": named}}
+    return {}

@@ -1,0 +1,89 @@
+"""Every failure, in the shape that OpenAI's clients read."""
+
+import logging
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fastapi import HTTPException, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException as RoutingError
+
+from glmchat.errors import ContextFullError, GlmchatError
+
+log = logging.getLogger("glmchat.server")
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class Problem(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorBody(BaseModel):
+    error: Problem
+
+
+class ApiError(HTTPException):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(status, message, dict(headers or {}))
+        kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+        problem = Problem(message=message, type=kind, param=param, code=code)
+        self.body = ErrorBody(error=problem).model_dump()
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body, self.status_code, self.headers)
+
+
+def as_api_error(error: Exception, status: int) -> ApiError:
+    """Translate what the engine raised. `status` says whose fault a GlmchatError is."""
+    match error:
+        case ApiError():
+            return error
+        case ContextFullError():
+            return ApiError(400, str(error), code="context_length_exceeded")
+        case GlmchatError():
+            return ApiError(status, str(error))
+    # The message of an unforeseen error may quote the prompt, so only its place is logged.
+    place = "".join(traceback.format_tb(error.__traceback__))
+    log.error("A request failed with %s:\n%s", type(error).__name__, place)
+    return ApiError(500, f"The engine failed with {type(error).__name__}; see the server's log.")
+
+
+async def answer_error(request: Request, error: Exception) -> JSONResponse:
+    match error:
+        case RequestValidationError():
+            refusal = _invalid(error.errors())
+        case RoutingError() if not isinstance(error, ApiError):
+            message = f"{error.detail}: {request.method} {request.url.path}. See /openapi.json."
+            refusal = ApiError(error.status_code, message, headers=error.headers)
+        case _:
+            refusal = as_api_error(error, 500)
+    log.info("Refused with %d", refusal.status_code)
+    return refusal.response()
+
+
+def _invalid(problems: Sequence[Mapping[str, Any]]) -> ApiError:
+    # Each member of a union complains; the one that got furthest is the one that was meant.
+    problem = max(problems, key=lambda problem: len(problem["loc"]))
+    steps = [step for step in problem["loc"][1:] if "[" not in str(step)]
+    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)
+    param = path.removeprefix(".") or None
+    if problem["type"] == "extra_forbidden":
+        message = f"{param} is not supported by this server; leave it out."
+        return ApiError(400, message, param=param, code="unsupported_parameter")
+    reason = problem["msg"].removeprefix("Value error, ")
+    return ApiError(400, f"{param or 'The request'}: {reason}.", param=param)

@@ -1,0 +1,118 @@
+"""The requests in flight: who gets in, and who is stopped because the client has left."""
+
+import asyncio
+import math
+import time
+
+from starlette.types import Receive
+
+from glmchat.engine.messages import Delta, Event, Finished, Reply, Request, Responder
+from glmchat.server.errors import ApiError, as_api_error, log
+from glmchat.server.metrics import Metrics
+
+_LONGEST_RETRY_S = 60
+
+
+class Job:
+    """Holds a reply's events, so that a client who reads slowly does not hold a slot."""
+
+    def __init__(self) -> None:
+        self.events: asyncio.Queue[Event | ApiError] = asyncio.Queue()
+        self.started = time.monotonic()
+        self.first_token_s: float | None = None
+
+
+class Jobs:
+    """Lives on the server's event loop."""
+
+    def __init__(self, slots: int, queue: int, metrics: Metrics) -> None:
+        self.in_flight = 0
+        self._slots = slots
+        self._queue = queue
+        self._metrics = metrics
+        self._last_duration_s = 1.0
+        self._stopping = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def start(self, responder: Responder, request: Request, receive: Receive) -> Job:
+        """Hand a request to the engine, or raise why not. It runs while the client stays."""
+        if self.in_flight >= self._slots + self._queue:
+            self._metrics.count("busy")
+            raise self._busy()
+        job = Job()
+        self.in_flight += 1
+        try:
+            reply = await asyncio.to_thread(responder.submit, request)
+        except Exception as error:
+            self.in_flight -= 1
+            raise as_api_error(error, 400) from None
+        task = asyncio.create_task(self._run(job, reply, receive))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return job
+
+    def stop(self) -> None:
+        """Cancel every request, now and from now on."""
+        self._stopping.set()
+
+    async def _run(self, job: Job, reply: Reply, receive: Receive) -> None:
+        watchers = [asyncio.create_task(end) for end in (_left(receive), self._stopping.wait())]
+        for watcher in watchers:
+            watcher.add_done_callback(lambda watcher: watcher.cancelled() or reply.cancel())
+        last: Finished | ApiError
+        try:
+            last = await _relay(reply, job)
+        except Exception as error:
+            last = as_api_error(error, 500)
+        finally:
+            self.in_flight -= 1
+            for watcher in watchers:
+                watcher.cancel()
+        self._record(job, last)
+        if isinstance(last, Finished) and last.finish_reason == "cancelled":
+            last = ApiError(503, "The server is stopping or changing its model; try again.")
+        job.events.put_nowait(last)
+
+    def _record(self, job: Job, last: Finished | ApiError) -> None:
+        duration_s = time.monotonic() - job.started
+        if isinstance(last, ApiError):
+            self._metrics.count("error")
+            log.info("Failed with %d after %.1f s", last.status_code, duration_s)
+            return
+        self._metrics.count(last.finish_reason)
+        if last.finish_reason != "cancelled":
+            self._last_duration_s = duration_s
+            self._metrics.time(job.first_token_s or duration_s, duration_s)
+        log.info(
+            "Read %d tokens (%d cached) and wrote %d in %.1f s: %s",
+            last.prompt_tokens,
+            last.cached_tokens,
+            last.completion_tokens,
+            duration_s,
+            last.finish_reason,
+        )
+
+    def _busy(self) -> ApiError:
+        wait_s = min(math.ceil(self._last_duration_s / self.in_flight), _LONGEST_RETRY_S)
+        return ApiError(
+            429,
+            f"All {self._slots} slots and {self._queue} places in the queue are taken. "
+            f"Try again in {wait_s} s, or raise --slots or --queue.",
+            code="rate_limit_exceeded",
+            headers={"Retry-After": str(wait_s)},
+        )
+
+
+async def _relay(reply: Reply, job: Job) -> Finished:
+    async for event in reply:
+        if isinstance(event, Finished):
+            return event
+        if isinstance(event, Delta) and job.first_token_s is None:
+            job.first_token_s = time.monotonic() - job.started
+        job.events.put_nowait(event)
+    raise AssertionError("a reply ends with Finished")
+
+
+async def _left(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
