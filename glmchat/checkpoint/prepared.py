@@ -17,13 +17,11 @@ class Record:
     source: str  # a hub id or an absolute path
     revision: str  # the hub's commit, or the folder's fingerprint
     experts: str
-    dense: str
 
     def command(self, folder: Path) -> str:
         """The command that finishes or repairs `folder`."""
         words = [self.source, "--out", str(folder), "--experts", self.experts]
-        dense = [] if self.dense == "keep" else ["--dense", self.dense]
-        return f"glmchat prepare {shlex.join(words + dense)}"
+        return f"glmchat prepare {shlex.join(words)}"
 
     def to_json(self) -> str:
         return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2) + "\n"

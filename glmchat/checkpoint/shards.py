@@ -11,6 +11,19 @@ from glmchat.checkpoint.prepared import read_record
 from glmchat.errors import GlmchatError
 
 INDEX_FILE = "model.safetensors.index.json"
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "README.md",
+    "LICENSE",
+    "glmchat.json",
+    INDEX_FILE,
+)
 _SHARD_NAME = re.compile(r"\w[\w.+ -]{0,200}\.safetensors")
 _ONE_OF_MANY = re.compile(r"(.*)-\d{5}-of-(0\d{4})\.safetensors")
 _COLIBRI = re.compile(r"out-(0\d{4})\.safetensors")
@@ -40,9 +53,7 @@ class IncompleteError(GlmchatError):
 
 def index_folder(folder: Path) -> dict[str, Tensor]:
     """Index all tensors, with stacked experts taken apart, or name every faulty shard."""
-    files = [path.name for path in folder.iterdir()]
-    homes = read_homes(folder / INDEX_FILE) if uses_index(files) else {}
-    names = shard_names(files, homes)
+    names, homes = _expected_shards(folder)
     if not names:
         raise GlmchatError(
             f"{folder} has no .safetensors files, and glmchat reads no other kind of weights. "
@@ -57,6 +68,20 @@ def index_folder(folder: Path) -> dict[str, Tensor]:
     if faults:
         raise IncompleteError(folder, faults)
     return merge_headers(headers, homes)
+
+
+def has_all_shards(folder: Path) -> bool:
+    """Go by names alone, which is quick."""
+    try:
+        names, _ = _expected_shards(folder)
+    except GlmchatError:
+        return False
+    return bool(names) and all((folder / name).exists() for name in names)
+
+
+def small_files(files: Collection[str]) -> list[str]:
+    """Pick what a model needs besides its shards."""
+    return [name for name in _SMALL_FILES if name in files]
 
 
 def uses_index(files: Collection[str]) -> bool:
@@ -123,6 +148,15 @@ def repair_advice(folder: Path, files: Sequence[str]) -> str:
         words = []  # without names, it compares every file with the hub's
     words += ["--local-dir", str(folder)]
     return f"To repair it, run this with the model's hub id: hf download HUB_ID {shlex.join(words)}"
+
+
+def _expected_shards(folder: Path) -> tuple[list[str], dict[str, str]]:
+    try:
+        files = [path.name for path in folder.iterdir()]
+    except OSError as error:
+        raise GlmchatError(f"Cannot list {folder}: {error.strerror}.") from None
+    homes = read_homes(folder / INDEX_FILE) if uses_index(files) else {}
+    return shard_names(files, homes), homes
 
 
 def _unstack(name: str, stack: Tensor) -> dict[str, Tensor]:

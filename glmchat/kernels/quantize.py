@@ -42,10 +42,8 @@ def quantize(weights: HostMatrix, format: Format) -> HostMatrix:
         return weights
     result = HostMatrix(target, tuple(map(allocate, target.part_bytes)))
     is_direct = source.format in (Format.BF16, Format.F32)
-    step = source.rows if is_direct else _SLAB_VALUES // source.columns
-    step = max(step // source.block_rows, 1) * source.block_rows
-    for start in range(0, source.rows, step):
-        slab, out = (matrix_rows(matrix, start, start + step) for matrix in (weights, result))
+    for start, stop in [(0, source.rows)] if is_direct else row_slabs(source, _SLAB_VALUES):
+        slab, out = matrix_rows(weights, start, stop), matrix_rows(result, start, stop)
         if source.format is Format.BF16:
             words = slab.parts[0].view(np.uint16)
         else:
@@ -72,6 +70,12 @@ def decode(weights: HostMatrix) -> np.ndarray:
     codes, table = codes.reshape(encoding.rows, -1), _CODE_VALUES[encoding.format]
     rounding.expand(codes, table, blocks, encoding.group, encoding.block_rows, values)
     return values
+
+
+def row_slabs(encoding: Encoding, values: int) -> list[tuple[int, int]]:
+    """Cut the rows into ranges of about that many values, between blocks that share a scale."""
+    step = max(values // encoding.columns // encoding.block_rows, 1) * encoding.block_rows
+    return [(row, min(row + step, encoding.rows)) for row in range(0, encoding.rows, step)]
 
 
 def matrix_rows(weights: HostMatrix, start: int, stop: int) -> HostMatrix:

@@ -1,0 +1,50 @@
+"""Writing large files safely."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from glmchat.errors import GlmchatError
+from glmchat.units import format_size
+
+PARTIAL_SUFFIX = ".partial"
+_SPARE_BYTES = 64 << 20
+
+
+@contextmanager
+def appearing_whole(path: Path) -> Iterator[BinaryIO]:
+    """Write a file that gets its name only once all of it is on the drive."""
+    partial = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            try:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise GlmchatError(
+            f"Cannot write {path}: {error.strerror}. Mend that and run the same command again; "
+            "finished files are kept."
+        ) from None
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    with appearing_whole(path) as file:
+        file.write(data)
+
+
+def require_space(folder: Path, size: int, purpose: str, cure: str) -> None:
+    existing = next(level for level in (folder, *folder.parents) if level.exists())
+    free = shutil.disk_usage(existing).free
+    if size and size + _SPARE_BYTES > free:
+        raise GlmchatError(
+            f"{purpose} needs {format_size(size + _SPARE_BYTES)} in {folder}, and only "
+            f"{format_size(free)} is free. Make room, or {cure}."
+        )
