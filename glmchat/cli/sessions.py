@@ -1,0 +1,130 @@
+"""List, read, export and delete saved conversations.
+
+\b
+Examples:
+  glmchat sessions list --search "sky blue"
+  glmchat sessions export trip --format openai
+  glmchat sessions prune --kv-budget 5G
+"""
+
+import math
+import shutil
+import sys
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from glmchat.cli.flags import JsonFlag, Only
+from glmchat.cli.output import print_aside, print_json, print_text
+from glmchat.options import ClientOptions
+from glmchat.textfiles import one_line
+from glmchat.units import format_size
+
+if TYPE_CHECKING:
+    from glmchat.store.conversation import Conversation
+    from glmchat.store.library import Library
+
+Place = Annotated[ClientOptions, Only("sessions_dir")]
+Name = Annotated[str, typer.Argument(metavar="NAME", help="A name, or a title that you gave.")]
+
+
+class Format(StrEnum):
+    MARKDOWN = "markdown"
+    OPENAI = "openai"
+
+
+def list_(
+    client: Place,
+    search: Annotated[
+        str, typer.Option(metavar="WORDS", help="Only those that hold all of these words.")
+    ] = "",
+    as_json: JsonFlag = False,
+) -> None:
+    """List conversations, newest first."""
+    summaries = _library(client).summaries(search)
+    if as_json:
+        print_json([vars(each) | {"updated": each.updated.isoformat()} for each in summaries])
+        return
+    if not summaries:
+        print_aside("No conversation matches." if search else "There are no conversations yet.")
+        return
+    names = [one_line(each.name) for each in summaries]
+    width = min(max(4, *map(len, names)), 30)
+    columns = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+    lines = [f"{'NAME':{width}}  {'UPDATED':16}  MESSAGES  TITLE"]
+    for name, each in zip(names, summaries, strict=True):
+        start = f"{name:{width}}  {each.updated.astimezone():%Y-%m-%d %H:%M}  {each.messages:8}  "
+        title = one_line(each.title, max(columns - len(start), 10))
+        lines.append(start + (f"unreadable: {one_line(each.problem)}" if each.problem else title))
+    print_text("\n".join(lines))
+
+
+def show(client: Place, name: Name, as_json: JsonFlag = False) -> None:
+    """Print a conversation; with --json also its settings and each reply's figures."""
+    from glmchat.store.export import as_markdown, as_record
+
+    conversation = _read(client, name)
+    if as_json:
+        print_json(as_record(conversation))
+    else:
+        print_text(as_markdown(conversation), end="")
+
+
+def export(
+    client: Place,
+    name: Name,
+    format: Annotated[Format, typer.Option(help="--json implies openai.")] = Format.MARKDOWN,
+    as_json: JsonFlag = False,
+) -> None:
+    """Print a conversation as Markdown, or as OpenAI-style messages."""
+    from glmchat.store.export import as_markdown, as_openai
+
+    conversation = _read(client, name)
+    if as_json or format is Format.OPENAI:
+        print_json(as_openai(conversation))
+    else:
+        print_text(as_markdown(conversation), end="")
+
+
+def rm(client: Place, name: Name, as_json: JsonFlag = False) -> None:
+    """Delete a conversation and its KV."""
+    _library(client).delete(name)
+    if as_json:
+        print_json({"deleted": name})
+    else:
+        print_text(f"Deleted {one_line(name)}.")
+
+
+def prune(
+    client: Annotated[ClientOptions, Only("sessions_dir", "kv_budget")], as_json: JsonFlag = False
+) -> None:
+    """Cut saved KV down to --kv-budget, least recently used first. Transcripts stay."""
+    from glmchat.store import kvfiles
+
+    folder = _library(client).folder
+    kvfiles.sweep(folder)
+    before, kept = kvfiles.evict(folder, math.inf), kvfiles.evict(folder, client.kv_budget)
+    freed = max(before - kept, 0)
+    if as_json:
+        print_json({"freed_bytes": freed, "kv_bytes": kept})
+    else:
+        hint = " A lower --kv-budget frees more." if kept else ""
+        print_text(f"Freed {format_size(freed)}; {format_size(kept)} of KV remain.{hint}")
+
+
+def _library(client: ClientOptions) -> "Library":
+    from glmchat.store.library import Library
+
+    return Library(client.sessions_dir)
+
+
+def _read(client: ClientOptions, name: str) -> "Conversation":
+    conversation = _library(client).read(name)
+    for problem in conversation.problems:
+        print_aside(problem)
+    return conversation
+
+
+COMMANDS = {"list": list_, "show": show, "export": export, "rm": rm, "prune": prune}
+HAS_DEFAULT = True

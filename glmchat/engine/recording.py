@@ -1,0 +1,155 @@
+"""Writes a reply into its conversation as it streams."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import fields, replace
+
+from glmchat.engine.messages import Delta, Event, Finished, Reply, Request, Responder, Started
+from glmchat.engine.stream import EventStream
+from glmchat.errors import ContextFullError, GlmchatError
+from glmchat.progress import Notice
+from glmchat.store.conversation import Conversation
+from glmchat.store.matching import shared_length
+from glmchat.store.records import Tokens, Turn
+
+_SAVE_EVERY_S = 1.5
+_NOT_FIGURES = {"content", "reasoning", "finish_reason", "tool_calls", "token_ids"}
+_OF_LATEST_PART = {"prompt_tokens", "cached_tokens", "prefill_s", "fetch_ms", "gpu_idle"}
+
+
+class Recording(EventStream):
+    """A Reply whose events are in the conversation by the time they are read.
+
+    It has a thread of its own, so a slow reader does not delay saving, nor a slow disk the engine.
+    """
+
+    def __init__(
+        self,
+        conversation: Conversation,
+        responder: Responder,
+        request: Request,
+        last: Turn,
+        basis: Tokens,
+        notices: list[str],
+    ) -> None:
+        """`last` is answered or continued. `basis` holds the tokens of the reply before it."""
+        super().__init__(request.options.draft)
+        self.turn = last if request.continues else None  # the reply, once the request is taken
+        self.is_running = True
+        self._conversation = conversation
+        self._last = last
+        self._before = replace(last) if request.continues else Turn(0, 0, "assistant")
+        self._basis = basis
+        self._model = responder.info.name
+        self._source: Reply | None = None
+        self._saved_at = time.monotonic()
+        self._save_error: str | None = None
+        for text in notices:
+            self.put(Notice(text))
+        self._report_saving()
+        self._thread = threading.Thread(
+            target=self._run, args=[lambda: responder.submit(request)], daemon=True
+        )
+        self._thread.start()
+
+    def cancel(self) -> None:
+        super().cancel()
+        if self._source is not None:
+            self._source.cancel()
+
+    def set_draft(self, draft: str) -> None:
+        super().set_draft(draft)
+        if self._source is not None:
+            self._source.set_draft(draft)
+
+    def stop(self, timeout: float) -> None:
+        """Cancel, and have the text so far on disk even if the engine is slow to answer."""
+        self.cancel()
+        self._thread.join(timeout)
+        if self.is_running:
+            self._save()
+
+    def _run(self, submit: Callable[[], Reply]) -> None:
+        try:
+            ending: Finished | Exception = self._relay(submit)
+        except Exception as error:
+            ending = error
+            if self._source is not None:
+                self._source.cancel()
+            if isinstance(error, ContextFullError) and self.turn is None:
+                self._last.finish_reason = "context_full"
+                self._conversation.update(self._last)
+        self._save()
+        self.is_running = False
+        self.put(ending)
+
+    def _relay(self, submit: Callable[[], Reply]) -> Finished:
+        draft = self.draft
+        self._source = submit()
+        if self.is_cancelled:
+            self._source.cancel()
+        if self.draft != draft:
+            self._source.set_draft(self.draft)
+        for event in self._source:
+            self._record(event)
+            if isinstance(event, Finished):
+                return event
+            self.put(event)
+        raise GlmchatError("The reply broke off. It is saved, and can be continued.")
+
+    def _record(self, event: Event) -> None:
+        match event:
+            case Started():
+                self._open_turn(self._tokens_of(event.prompt_ids))
+            case Delta():
+                turn = self.turn or self._open_turn(None)
+                if turn.tokens is not None:
+                    turn.tokens.ids += event.token_ids
+                turn.content += event.content
+                turn.reasoning += event.reasoning
+                if time.monotonic() > self._saved_at + _SAVE_EVERY_S:
+                    self._save()
+            case Finished() if self.turn or event.finish_reason != "cancelled":
+                turn = self.turn or self._open_turn(None)
+                turn.content = self._before.content + event.content
+                turn.reasoning = self._before.reasoning + event.reasoning
+                turn.figures = _add_figures(self._before.figures, event)
+                turn.finish_reason = event.finish_reason
+
+    def _open_turn(self, tokens: Tokens | None) -> Turn:
+        if self.turn is None:
+            self.turn = self._conversation.add(
+                "assistant", self._last.id, model=self._model, tokens=tokens
+            )
+        else:
+            self.turn.model, self.turn.tokens, self.turn.finish_reason = self._model, tokens, None
+        return self.turn
+
+    def _tokens_of(self, prompt: tuple[int, ...]) -> Tokens | None:
+        if not prompt:  # a remote engine keeps them to itself
+            return None
+        kept = shared_length(self._basis.ids, prompt)
+        after = self._basis.after if kept else 0
+        return replace(self._basis, after=after, kept=kept, ids=list(prompt[kept:]))
+
+    def _save(self) -> None:
+        if self.turn is not None:
+            self._conversation.update(self.turn)
+        self._saved_at = time.monotonic()
+        self._report_saving()
+
+    def _report_saving(self) -> None:
+        error = self._conversation.save_error
+        if error and error != self._save_error:
+            self.put(Notice(error))
+        self._save_error = error
+
+
+def _add_figures(earlier: dict[str, float], finished: Finished) -> dict[str, float]:
+    """A continued reply's counts add up over its parts."""
+    names = [each.name for each in fields(finished) if each.name not in _NOT_FIGURES]
+    figures = {name: getattr(finished, name) for name in names}
+    for name in earlier.keys() & figures.keys() - _OF_LATEST_PART:
+        figures[name] += earlier[name] or 0
+    return figures

@@ -1,0 +1,119 @@
+"""The kinds of value that options have.
+
+A parser takes text, as from a flag, or a value of its own type, as from Python or TOML. What it
+refuses raises a ValueError that says what was expected.
+"""
+
+import math
+import operator
+import re
+from collections.abc import Callable
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from glmchat.textfiles import valid_unicode
+from glmchat.units import parse_size
+
+Parser = Callable[[Any], Any]
+DRAFT_SOURCES = ("mtp", "ngram", "grammar")
+
+
+def integer(least: int, most: int | None = None) -> Parser:
+    def parse(value: Any) -> int:
+        try:
+            result = int(value) if isinstance(value, str) else operator.index(value)
+        except (TypeError, ValueError):
+            result = None
+        top = 2**63 - 1 if most is None else most
+        if result is None or isinstance(value, bool) or not least <= result <= top:
+            span = f"of {least} or more" if most is None else f"from {least} to {most}"
+            raise ValueError(f"a whole number {span}")
+        return result
+
+    return parse
+
+
+def number(least: float, most: float) -> Parser:
+    def parse(value: Any) -> float:
+        try:
+            result = float(value)
+        except (TypeError, ValueError, OverflowError):
+            result = math.nan
+        if isinstance(value, bool) or not least <= result <= most:
+            raise ValueError(f"a number from {least:g} to {most:g}")
+        return result
+
+    return parse
+
+
+def choice(*names: str) -> Parser:
+    def parse(value: Any) -> str:
+        if not isinstance(value, str) or value.strip().lower() not in names:
+            raise ValueError(f"{', '.join(names[:-1])} or {names[-1]}")
+        return value.strip().lower()
+
+    return parse
+
+
+def switch(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("true or false")
+    return word in ("true", "yes", "on", "1")
+
+
+def size(value: Any) -> int:
+    return parse_size(value) if isinstance(value, str) else integer(0)(value)
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError("text")
+    return valid_unicode(value)
+
+
+def texts(value: Any) -> tuple[str, ...]:
+    items = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(item, str) and item for item in items):
+        raise ValueError("text that is not empty, or a list of such texts")
+    return tuple(map(valid_unicode, items))
+
+
+def name(value: Any) -> str:
+    result = fspath(value) if isinstance(value, PathLike) else value
+    if not isinstance(result, str) or not result.strip() or "\0" in result:
+        raise ValueError("text that is not empty")
+    return result
+
+
+def path(value: Any) -> Path:
+    try:
+        return Path(name(value)).expanduser()
+    except (ValueError, RuntimeError):
+        raise ValueError("a path") from None
+
+
+def url(value: Any) -> str:
+    expected = "an address such as http://127.0.0.1:8081"
+    try:
+        address = name(value).strip()
+        address = address if "://" in address else f"http://{address}"
+        parts = urlsplit(address)
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        raise ValueError(expected) from None
+    if not is_valid or not address.isprintable() or " " in address:
+        raise ValueError(expected)
+    return address
+
+
+def draft(value: Any) -> str:
+    words = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    names = set(re.split(r"[,\s]+", words.strip().lower()))
+    if names in ({"auto"}, {"off"}):
+        return names.pop()
+    if not names <= set(DRAFT_SOURCES):
+        raise ValueError(f"auto, off, or some of {','.join(DRAFT_SOURCES)}")
+    return ",".join(source for source in DRAFT_SOURCES if source in names)

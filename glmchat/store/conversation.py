@@ -1,0 +1,206 @@
+"""A conversation and its folder. Each change is saved at once."""
+
+import os
+import shutil
+import threading
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from glmchat.atomic import sync_folder
+from glmchat.errors import GlmchatError
+from glmchat.options import ReplyOptions, choose, names_in, spell
+from glmchat.store import records
+from glmchat.store.locking import WriteLock
+from glmchat.store.records import HEADER_FILE, TURN_FILE, TURNS_FOLDER, Header, Turn
+from glmchat.store.tree import Tree
+from glmchat.textfiles import one_line, valid_unicode
+
+_TITLE_WIDTH = 200
+_OPENING_WIDTH = 60
+
+
+class Conversation:
+    """Comes from a Library, and may be used from any thread.
+
+    What cannot be written, as on a full disk, stays in memory and is tried again with each change;
+    `save_error` says so meanwhile. A new conversation is not written before its first message.
+    """
+
+    def __init__(self, folder: Path, header: Header, lock: WriteLock | None = None) -> None:
+        self.folder = folder
+        self.header = header
+        self.tree = Tree()
+        self.problems: list[str] = []  # what could not be read
+        self.save_error: str | None = None
+        self.is_writable = True
+        self._lock = lock
+        self._guard = threading.RLock()
+        self._unsaved: set[int] = set()
+
+    @classmethod
+    def load(cls, folder: Path, header: Header, lock: WriteLock | None) -> Self:
+        """Without a lock it is read-only, though any version can be selected."""
+        self = cls(folder, header, lock)
+        self.is_writable = lock is not None
+        highest = 0
+        for path in turn_files(folder):
+            highest = int(path.stem)
+            try:
+                self.tree.add(records.read_turn(path))
+            except GlmchatError as error:
+                self.problems.append(f"{error} That message is left out.")
+        is_chosen = header.current in self.tree.turns and highest <= header.newest
+        header.current = self.tree.newest_below(header.current if is_chosen else 0)
+        header.newest = max(header.newest, highest)
+        self._check_settings()
+        return self
+
+    @property
+    def name(self) -> str:
+        return self.header.name
+
+    @property
+    def title(self) -> str:
+        return self.header.title or self.header.opening
+
+    @property
+    def turns(self) -> list[Turn]:
+        """The chosen path, oldest first."""
+        return self.tree.path(self.header.current)
+
+    def versions(self, turn: Turn) -> list[Turn]:
+        """Give `turn` and its alternatives, oldest first."""
+        return self.tree.versions(turn)
+
+    def select(self, version: Turn) -> None:
+        """Choose the path through `version`, on to where it was last written."""
+        with self._guard:
+            self.header.current = self.tree.newest_below(version.id)
+            self._save()
+
+    def options(self, defaults: ReplyOptions) -> ReplyOptions:
+        """Lay the conversation's own settings over `defaults`."""
+        known = self.header.settings.keys() & names_in(ReplyOptions)
+        return replace(defaults, **{name: self.header.settings[name] for name in known})
+
+    def configure(self, **settings: Any) -> None:
+        """Give it its own values of ReplyOptions. None stands for the model's default."""
+        choose(ReplyOptions, settings)
+        spelled = {name: spell(name, value) for name, value in settings.items()}
+        self._change(settings=self.header.settings | spelled)
+
+    def rename(self, title: str) -> None:
+        self._change(title=one_line(title, _TITLE_WIDTH))
+
+    def forget_reasoning(self) -> None:
+        """Keep the reasoning so far from the model, though not from the transcript."""
+        self._change(rebuilt=self.header.newest)
+
+    def add(self, role: Literal["user", "assistant"], parent: int, **values: Any) -> Turn:
+        """Add a turn, or a version if `parent` has a child, and choose it."""
+        with self._guard:
+            turn = Turn(self.header.newest + 1, parent, role, **values)
+            turn.content = valid_unicode(turn.content)
+            self.adopt([turn])
+            return turn
+
+    def adopt(self, turns: list[Turn]) -> None:
+        with self._guard:
+            self.check_writable()
+            for turn in turns:
+                self.tree.add(turn)
+                self.header.current = turn.id
+                self.header.newest = max(self.header.newest, turn.id)
+            self.update(*turns)
+
+    def update(self, *turns: Turn) -> None:
+        """Save turns that have changed."""
+        with self._guard:
+            self._unsaved.update(turn.id for turn in turns)
+            self.header.updated = records.now()
+            self._save()
+
+    def check_writable(self) -> None:
+        if not self.is_writable:
+            raise GlmchatError(f"The conversation {self.name!r} is open for reading only.")
+
+    def claim(self) -> None:
+        """Take the folder of a new conversation."""
+        self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+        self.folder.mkdir(0o700, exist_ok=True)
+        if any(not entry.startswith(".") for entry in os.listdir(self.folder)):
+            raise GlmchatError(f"{self.folder} holds other files. Choose another name.")
+        self._lock = WriteLock(self.folder, self.name)
+        sync_folder(self.folder.parent)
+
+    def close(self) -> None:
+        with self._guard:
+            if self.save_error:
+                self._save()
+            self.is_writable = False
+            if self._lock is not None:
+                with suppress(OSError):
+                    if all(entry.startswith(".") for entry in os.listdir(self.folder)):
+                        shutil.rmtree(self.folder)
+                self._lock.release()
+                self._lock = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _change(self, **values: Any) -> None:
+        with self._guard:
+            self.check_writable()
+            vars(self.header).update(values)
+            self._save()
+
+    def _save(self) -> None:
+        path = self.turns
+        if not path or not self.is_writable:
+            return
+        self.header.opening = one_line(path[0].content, _OPENING_WIDTH)
+        self.header.length = len(path)
+        try:
+            self._write()
+            self.save_error = None
+        except OSError as error:
+            self.save_error = (
+                f"The conversation cannot be saved in {self.folder.parent}: {error.strerror}. "
+                "It goes on in memory, and is saved as soon as that is mended."
+            )
+
+    def _write(self) -> None:
+        """Turns go before the header that counts them, and the version before any turn."""
+        if self._lock is None:
+            self.claim()
+        if not (self.folder / HEADER_FILE).exists():
+            records.write_header(self.folder, replace(self.header, current=0, newest=0))
+        (self.folder / TURNS_FOLDER).mkdir(0o700, exist_ok=True)
+        for number in sorted(self._unsaved):
+            records.write_turn(self.folder, self.tree.turns[number])
+            self._unsaved.remove(number)
+        records.write_header(self.folder, self.header)
+
+    def _check_settings(self) -> None:
+        for name in self.header.settings.keys() & names_in(ReplyOptions):
+            try:
+                spell(name, self.header.settings[name])
+            except GlmchatError as error:
+                self.problems.append(f"{self.folder / HEADER_FILE}: {error} It is ignored.")
+                del self.header.settings[name]
+
+
+def turn_files(folder: Path) -> list[Path]:
+    try:
+        names = os.listdir(folder / TURNS_FOLDER)
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise GlmchatError(f"Cannot read {folder / TURNS_FOLDER}: {error.strerror}.") from None
+    names = sorted(filter(TURN_FILE.fullmatch, names), key=lambda name: (len(name), name))
+    return [folder / TURNS_FOLDER / name for name in names]

@@ -1,0 +1,218 @@
+"""All saved conversations. Nothing here needs a model."""
+
+import copy
+import hashlib
+import os
+import re
+import secrets
+import shutil
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from glmchat.errors import GlmchatError
+from glmchat.options import suggestion
+from glmchat.paths import data_dir
+from glmchat.store import records
+from glmchat.store.conversation import Conversation, turn_files
+from glmchat.store.locking import WriteLock
+from glmchat.store.records import HEADER_FILE, Header, NewerFormatError, Turn
+from glmchat.textfiles import one_line, valid_unicode
+
+DELETED_PREFIX = ".deleted-"
+_REQUESTS_FOLDER = ".requests"
+_PLAIN_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")
+
+
+@dataclass(frozen=True)
+class Summary:
+    name: str
+    title: str
+    updated: datetime
+    messages: int
+    problem: str | None = None  # why it cannot be opened
+
+
+class Library:
+    def __init__(self, folder: Path | None = None) -> None:
+        self.folder = (folder or data_dir() / "sessions").absolute()
+
+    def summaries(self, search: str = "") -> list[Summary]:
+        """Newest first. With `search`, those that hold each of its words, in any version."""
+        words = search.casefold().split()
+        found = []
+        for folder in self.folders():
+            summary = _summarize(folder)
+            if not words or _holds(words, summary, folder):
+                found.append(summary)
+        return sorted(found, key=lambda summary: summary.updated, reverse=True)
+
+    def latest(self) -> str | None:
+        """Name the conversation that was written last, of those that can be opened."""
+        return next((each.name for each in self.summaries() if not each.problem), None)
+
+    def new(self) -> Conversation:
+        name = f"{time.strftime('%Y%m%d-%H%M')}-{secrets.token_hex(3)}"
+        return Conversation(self.folder / name, Header(name))
+
+    def read(self, name: str) -> Conversation:
+        """Open for reading, even while another process writes."""
+        folder = self._require(name)
+        return Conversation.load(folder, _read_header(folder), None)
+
+    def open(self, name: str, create: bool = False) -> Conversation:
+        """Open for writing until it is closed. A title that the user gave serves as a name too."""
+        if create and self._find(name) is None:
+            return self._create(valid_unicode(name))
+        folder = self._require(name)
+        _read_header(folder)  # a newer format gets not even a lock file
+        lock = _lock(folder, name)
+        try:
+            return Conversation.load(folder, _read_header(folder), lock)
+        except BaseException:
+            lock.release()
+            raise
+
+    def branch(self, source: Conversation, through: Turn | None = None) -> Conversation:
+        """Copy the path up to `through`, or all of it, into a new conversation, and open that."""
+        turns = copy.deepcopy(source.tree.path(through.id) if through else source.turns)
+        branch = self.new()
+        title = f"{source.title} (branch)" if turns else ""
+        branch.header = replace(source.header, name=branch.name, title=title, current=0)
+        branch.adopt(turns)
+        return branch
+
+    def delete(self, name: str) -> None:
+        """Remove a conversation that nobody has open, with its KV."""
+        folder = self._require(name)
+        try:
+            records.read_header(folder)
+        except NewerFormatError:
+            raise
+        except GlmchatError:
+            if not turn_files(folder):  # it may be another program's folder
+                raise GlmchatError(
+                    f"{folder} is no readable conversation. Remove it by hand."
+                ) from None
+        lock = _lock(folder, name)
+        try:
+            shutil.rmtree(folder.rename(self.folder / f"{DELETED_PREFIX}{secrets.token_hex(8)}"))
+        except OSError as error:
+            raise GlmchatError(f"Cannot delete {folder}: {error.strerror or error}.") from None
+        finally:
+            lock.release()
+
+    def requests_folder(self) -> Path | None:
+        """Give the folder for the KV of API requests, which have no transcript."""
+        try:
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            (self.folder / _REQUESTS_FOLDER).mkdir(0o700, exist_ok=True)
+        except OSError:
+            return None
+        return self.folder / _REQUESTS_FOLDER
+
+    def folders(self) -> list[Path]:
+        try:
+            names = os.listdir(self.folder)
+        except FileNotFoundError:
+            return []
+        except OSError as error:
+            raise GlmchatError(_cannot_use(self.folder, error)) from None
+        folders = (self.folder / name for name in names if not name.startswith("."))
+        return [folder for folder in folders if os.path.lexists(f"{folder}/{HEADER_FILE}")]
+
+    def _create(self, name: str) -> Conversation:
+        if not name.strip():
+            raise GlmchatError("A conversation's name cannot be empty.")
+        conversation = Conversation(self.folder / _folder_name(name), Header(name))
+        try:
+            conversation.claim()
+        except (PermissionError, NotADirectoryError, FileExistsError) as error:
+            raise GlmchatError(_cannot_use(self.folder, error)) from None
+        except OSError:
+            pass  # a full disk is reported with the first message, and the chat goes on
+        return conversation
+
+    def _find(self, name: str) -> Path | None:
+        folder = self.folder / _folder_name(valid_unicode(name))
+        if os.path.lexists(folder / HEADER_FILE):
+            return folder
+        titled = []
+        for folder in self.folders():
+            if folder.name == name:
+                return folder
+            with suppress(GlmchatError):
+                if name and records.read_header(folder).title == name:
+                    titled.append(folder)
+        if len(titled) > 1:
+            names = ", ".join(sorted(folder.name for folder in titled))
+            raise GlmchatError(f"Several conversations have the title {name!r}. Name one: {names}.")
+        return titled[0] if titled else None
+
+    def _require(self, name: str) -> Path:
+        if folder := self._find(name):
+            return folder
+        hint = suggestion(name, (folder.name for folder in self.folders()))
+        raise GlmchatError(
+            f"There is no conversation {name!r}{hint}. `glmchat sessions list` shows them all."
+        )
+
+
+def _folder_name(name: str) -> str:
+    """Any other name gets a "+", which no plain one has, so two names never share a folder."""
+    if _PLAIN_NAME.fullmatch(name):
+        return name
+    readable = "-".join(re.findall(r"[a-z0-9]+", name.lower()))[:40]
+    return f"{readable}+{hashlib.sha256(name.encode()).hexdigest()[:16]}"
+
+
+def _read_header(folder: Path) -> Header:
+    header = records.read_header(folder)
+    if _folder_name(header.name) != folder.name:  # the folder was renamed or copied by hand
+        header.name = folder.name
+    return header
+
+
+def _lock(folder: Path, name: str) -> WriteLock:
+    try:
+        return WriteLock(folder, name)
+    except OSError as error:
+        raise GlmchatError(_cannot_use(folder, error)) from None
+
+
+def _cannot_use(folder: Path, error: OSError) -> str:
+    return f"Cannot use {folder}: {error.strerror}. Mend that, or choose another --sessions-dir."
+
+
+def _summarize(folder: Path) -> Summary:
+    try:
+        header = _read_header(folder)
+    except GlmchatError as error:
+        changed = datetime.fromtimestamp(0, UTC)
+        with suppress(OSError):
+            changed = datetime.fromtimestamp(folder.stat().st_mtime, UTC)
+        return Summary(folder.name, "", changed, 0, str(error))
+    title = one_line(header.title or header.opening)
+    return Summary(header.name, title, header.updated, header.length)
+
+
+def _holds(words: list[str], summary: Summary, folder: Path) -> bool:
+    def lacking(words: list[str], text: str) -> list[str]:
+        folded = text.casefold()
+        return [word for word in words if word not in folded]
+
+    words = lacking(words, f"{summary.name} {summary.title}")
+    for path in [] if summary.problem else _readable_turn_files(folder):
+        if not words:
+            break
+        with suppress(GlmchatError):
+            words = lacking(words, records.read_turn(path).content)
+    return not words
+
+
+def _readable_turn_files(folder: Path) -> list[Path]:
+    with suppress(GlmchatError):
+        return turn_files(folder)
+    return []
