@@ -1,4 +1,4 @@
-"""Writing large files safely."""
+"""Writing a model's files, which are large and which other users may read."""
 
 import os
 import shutil
@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from glmchat.atomic import PARTIAL_SUFFIX
 from glmchat.errors import GlmchatError
 from glmchat.units import format_size
 
-PARTIAL_SUFFIX = ".partial"
 _SPARE_BYTES = 64 << 20
 
 

@@ -13,8 +13,9 @@ from pathlib import Path
 
 import filelock
 
+from glmchat.atomic import PARTIAL_SUFFIX
 from glmchat.checkpoint.convert import Advance, verify_shard, write_shard
-from glmchat.checkpoint.files import PARTIAL_SUFFIX, require_space, write_whole
+from glmchat.checkpoint.files import require_space, write_whole
 from glmchat.checkpoint.layout import Conversion, Shard, lay_out
 from glmchat.checkpoint.prepared import RECORD_FILE, Record, read_record
 from glmchat.checkpoint.shards import INDEX_FILE, small_files
@@ -31,7 +32,7 @@ _LOCK_FILE = ".lock"
 class Outcome:
     shards: int
     shards_written: int  # the others were finished by an earlier run
-    nbytes: int
+    size_bytes: int
     worst_error: float | None  # the largest relative error of a matrix, if verified
 
 

@@ -86,7 +86,11 @@ def small_files(files: Collection[str]) -> list[str]:
 
 def uses_index(files: Collection[str]) -> bool:
     """Colibri copies files from its source, so an index beside its shards is not theirs."""
-    return INDEX_FILE in files and not any(map(_COLIBRI.fullmatch, files))
+    return INDEX_FILE in files and not is_colibri(files)
+
+
+def is_colibri(files: Collection[str]) -> bool:
+    return any(map(_COLIBRI.fullmatch, files))
 
 
 def read_homes(index: Path) -> dict[str, str]:

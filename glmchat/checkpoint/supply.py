@@ -12,7 +12,7 @@ from glmchat.checkpoint.jsonfiles import read_object
 from glmchat.checkpoint.prepared import Record
 from glmchat.checkpoint.shards import merge_headers
 from glmchat.checkpoint.sources import ConfigCheck, resolve
-from glmchat.progress import Reporter
+from glmchat.progress import Notice, Progress, Reporter
 
 STAGING_FOLDER = ".source"
 _HEADER_READERS = 8
@@ -44,6 +44,7 @@ class HubSupply(Supply):
         check(config)
         quantization_method(config)
         names, homes = hub.list_shards()
+        self._total = sum(hub.sizes[name] for name in names)
         with ThreadPoolExecutor(_HEADER_READERS) as pool:
             headers = list(pool.map(lambda name: (name, hub.read_header(name, staging)), names))
         super().__init__(Checkpoint(hub.snapshot, merge_headers(headers, homes)), repo, hub.commit)
@@ -53,7 +54,7 @@ class HubSupply(Supply):
         most = 0
         for turn, paths in enumerate(needs):
             held = held.union(paths) & set().union(*needs[turn:])
-            most = max(most, sum(self._hub.sizes[path.name] for path in held))
+            most = max(most, self._size(held))
         return most
 
     def provide(self, needs: Sequence[Collection[Path]], report: Reporter) -> None:
@@ -61,7 +62,18 @@ class HubSupply(Supply):
         shutil.rmtree(self._staging / ".cache", ignore_errors=True)
         for path in set(self._staging.glob("*.safetensors")).difference(*needs):
             path.unlink()
-        self._hub.download(sorted(path.name for path in needs[0]), report, self._staging)
+        later = self._size(set().union(*needs).difference(needs[0]))
+
+        def report_overall(event: Progress | Notice) -> None:
+            if isinstance(event, Progress):
+                left = later + event.total - event.done
+                event = Progress(event.stage, self._total - left, self._total)
+            report(event)
+
+        self._hub.download(sorted(path.name for path in needs[0]), report_overall, self._staging)
+
+    def _size(self, paths: Collection[Path]) -> int:
+        return sum(self._hub.sizes[path.name] for path in paths)
 
 
 def open_supply(model: str, out: Path, earlier: Record | None, check: ConfigCheck) -> Supply:
