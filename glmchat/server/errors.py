@@ -1,6 +1,7 @@
 """Every failure, in the shape that OpenAI's clients read."""
 
 import logging
+import re
 import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from glmchat.errors import ContextFullError, GlmchatError
 
 log = logging.getLogger("glmchat.server")
 
+_UNION_MEMBER = re.compile(r"str|Tool|.*\[.*")  # pydantic names the type it tried in a path
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -60,7 +62,7 @@ def as_api_error(error: Exception, status: int) -> ApiError:
     # The message of an unforeseen error may quote the prompt, so only its place is logged.
     place = "".join(traceback.format_tb(error.__traceback__))
     log.error("A request failed with %s:\n%s", type(error).__name__, place)
-    return ApiError(500, f"The engine failed with {type(error).__name__}; see the server's log.")
+    return ApiError(500, f"The request failed with {type(error).__name__}; see the server's log.")
 
 
 async def answer_error(request: Request, error: Exception) -> JSONResponse:
@@ -79,7 +81,7 @@ async def answer_error(request: Request, error: Exception) -> JSONResponse:
 def _invalid(problems: Sequence[Mapping[str, Any]]) -> ApiError:
     # Each member of a union complains; the one that got furthest is the one that was meant.
     problem = max(problems, key=lambda problem: len(problem["loc"]))
-    steps = [step for step in problem["loc"][1:] if "[" not in str(step)]
+    steps = [step for step in problem["loc"][1:] if not _UNION_MEMBER.fullmatch(str(step))]
     path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)
     param = path.removeprefix(".") or None
     if problem["type"] == "extra_forbidden":

@@ -12,7 +12,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from glmchat.hosts import is_loopback
-from glmchat.server.errors import ApiError, log
+from glmchat.server.errors import ApiError, answer_error, log
 
 MAX_BODY_BYTES = 8 << 20
 
@@ -66,7 +66,14 @@ class BoundedRoute(APIRoute):
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
-        return lambda request: handle(_BoundedRequest(request.scope, request.receive))
+
+        async def handle_bounded(request: Request) -> Response:
+            try:
+                return await handle(_BoundedRequest(request.scope, request.receive))
+            except Exception as error:  # uvicorn would log its message, and answer in plain text
+                return await answer_error(request, error)
+
+        return handle_bounded
 
 
 class _BoundedRequest(Request):

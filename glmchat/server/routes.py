@@ -8,7 +8,6 @@ from typing import Annotated, Any
 import fastapi
 import prometheus_client
 from fastapi import APIRouter, Depends, FastAPI, Response
-from fastapi.exceptions import RequestValidationError
 from fastapi.responses import PlainTextResponse
 from starlette.exceptions import HTTPException
 
@@ -59,8 +58,7 @@ def create_app(service: Service, api_key: str | None, is_local: bool) -> FastAPI
     app.state.service = service
     app.include_router(router)
     app.add_middleware(Guard, api_key=api_key, is_local=is_local)
-    for kind in (HTTPException, RequestValidationError):
-        app.add_exception_handler(kind, answer_error)
+    app.add_exception_handler(HTTPException, answer_error)
     return app
 
 

@@ -24,7 +24,6 @@ def chat_request(
         message = "add_generation_prompt must be the opposite of continue_final_message."
         raise ApiError(400, message, param="add_generation_prompt")
     request = _shared(body, defaults)
-    messages = [_message(message) for message in body.messages]
     values = dict(body.chat_template_kwargs)
     switch = values.pop("enable_thinking", None)
     effort = values.pop("reasoning_effort", body.reasoning_effort)
@@ -33,12 +32,10 @@ def chat_request(
         max_tokens=body.max_completion_tokens,
         think_budget=body.thinking_token_budget,
     )
-    if messages[0]["role"] == "system":
-        options = replace(options, system=None)
     choice = body.tool_choice
     return replace(
         request,
-        messages=messages,
+        messages=[_message(message) for message in body.messages],
         options=options,
         continues=body.continue_final_message,
         tools=tools,
