@@ -8,7 +8,7 @@
 # CUDA=cuda12, CUDA=cuda13 or CUDA= overrules the driver.
 
 VENV ?= .venv
-BASE_PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11; do \
+BASE_PYTHON ?= $(shell for name in python3 python3.15 python3.14 python3.13 python3.12 python3.11; do \
 	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
 	&& echo $$name && break; done)
 

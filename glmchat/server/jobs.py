@@ -3,6 +3,8 @@
 import asyncio
 import math
 import time
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 from starlette.types import Receive
 
@@ -56,9 +58,12 @@ class Jobs:
         self._stopping.set()
 
     async def _run(self, job: Job, reply: Reply, receive: Receive) -> None:
-        watchers = [asyncio.create_task(end) for end in (_left(receive), self._stopping.wait())]
-        for watcher in watchers:
-            watcher.add_done_callback(lambda watcher: watcher.cancelled() or reply.cancel())
+        async def cancel_after(wait: Callable[[], Awaitable[object]]) -> None:
+            await wait()
+            reply.cancel()
+
+        causes = (partial(_departure, receive), self._stopping.wait)
+        watchers = [asyncio.create_task(cancel_after(cause)) for cause in causes]
         last: Finished | ApiError
         try:
             last = await _relay(reply, job)
@@ -113,6 +118,6 @@ async def _relay(reply: Reply, job: Job) -> Finished:
     raise AssertionError("a reply ends with Finished")
 
 
-async def _left(receive: Receive) -> None:
+async def _departure(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

@@ -126,7 +126,8 @@ async def health() -> dict[str, str]:
 @router.get("/metrics", response_class=PlainTextResponse)
 def metrics(service: Serving) -> Response:
     responder = service.loaded()
-    text = service.metrics.render(service.jobs.in_flight, responder and responder.telemetry())
+    totals = responder.telemetry() if responder else None
+    text = service.metrics.render(service.jobs.in_flight, totals)
     return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
 
