@@ -1,0 +1,100 @@
+"""Reading shards past the page cache, on a few threads."""
+
+import errno
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from queue import SimpleQueue
+
+import numpy as np
+
+from glmchat.errors import GlmchatError
+from glmchat.experts.catalog import BLOCK, Piece
+from glmchat.progress import Notice, Reporter, ignore
+
+_ATTEMPTS = 3
+_O_DIRECT = getattr(os, "O_DIRECT", 0)
+
+
+class Drive:
+    """Uses direct I/O until a filesystem refuses it. Safe to share between threads."""
+
+    def __init__(self, report: Reporter = ignore, is_direct: bool = True) -> None:
+        self.is_direct = is_direct and bool(_O_DIRECT)
+        self._report = report
+        self._files: dict[tuple[Path, bool], int] = {}
+        self._lock = threading.Lock()
+
+    def read(self, piece: Piece, out: np.ndarray) -> None:
+        """Fill at least `piece.needed` bytes of the page-aligned `out`."""
+        done = failures = 0
+        while done < piece.needed:
+            is_direct = self.is_direct
+            start = done - done % BLOCK if is_direct else done
+            try:
+                file = self._open(piece.path, is_direct)
+                reached = start + os.preadv(file, [out[start:].data], piece.offset + start)
+                if reached <= done:
+                    raise OSError(0, "the file ends too early")
+                done = reached
+            except OSError as error:
+                if is_direct and error.errno == errno.EINVAL:
+                    self._fall_back(piece.path)
+                    continue
+                failures += 1
+                if failures == _ATTEMPTS:
+                    raise GlmchatError(
+                        f"Cannot read an expert from {piece.path} at byte {piece.offset + done:,}: "
+                        f"{error.strerror}. Check the drive, and the files with `glmchat doctor`."
+                    ) from error
+
+    def close(self) -> None:
+        while self._files:
+            os.close(self._files.popitem()[1])
+
+    def _open(self, path: Path, is_direct: bool) -> int:
+        with self._lock:
+            if (path, is_direct) not in self._files:
+                flags = os.O_RDONLY | (_O_DIRECT if is_direct else 0)
+                self._files[path, is_direct] = os.open(path, flags)
+            return self._files[path, is_direct]
+
+    def _fall_back(self, path: Path) -> None:
+        with self._lock:
+            was_direct, self.is_direct = self.is_direct, False
+        if was_direct:
+            self._report(
+                Notice(
+                    f"The filesystem of {path.parent} refuses direct I/O, so experts are read "
+                    "through the page cache, which is slower."
+                )
+            )
+
+
+class Readers:
+    """Threads that run jobs in the order given; lighter than an executor, which makes futures."""
+
+    THREADS = 12
+
+    def __init__(self, drive: Drive) -> None:
+        self.drive = drive
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self.submit = self._jobs.put
+        self._threads = [
+            threading.Thread(target=self._work, name="glmchat-reader", daemon=True)
+            for _ in range(self.THREADS)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def close(self) -> None:
+        for _ in self._threads:
+            self._jobs.put(None)
+        for thread in self._threads:
+            thread.join()
+        self.drive.close()
+
+    def _work(self) -> None:
+        while job := self._jobs.get():
+            job()

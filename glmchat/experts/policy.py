@@ -1,0 +1,115 @@
+"""Which experts each tier keeps. Plain bookkeeping: it moves no bytes, so it replays anywhere."""
+
+from collections import deque
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from glmchat.experts.counters import Tier
+
+# An expert's score is two decayed counts of its uses. On GLM-5.2's routes the short one suits
+# VRAM and the long one RAM; together they miss less in both than any single half-life does.
+_HALF_LIVES = np.array([[4.0], [32.0]])  # steps
+_WEIGHTS = np.array([[1.0], [0.3]])
+_DECAY = 0.5 ** (1 / _HALF_LIVES)
+_FLOOR = 1e-200  # subnormal numbers are slow
+
+Moves = dict[int, int]  # the new tier of each key
+
+
+class Policy:
+    """An expert belongs to one tier, and an eviction moves it one tier down."""
+
+    def __init__(self, experts: int, vram_slots: int, ram_slots: int) -> None:
+        self.tiers = np.zeros(experts, np.uint8)
+        self.capacity: dict[int, int] = {Tier.VRAM: vram_slots, Tier.RAM: ram_slots}
+        self.filled: dict[int, int] = {Tier.VRAM: 0, Tier.RAM: 0}
+        self.scores = np.zeros(experts)
+        self._counts = np.zeros((len(_WEIGHTS), experts))
+        # For each tier, the scores of the experts that it may evict, and infinity for all others.
+        self._evictable = {tier: np.full(experts, np.inf) for tier in self.capacity}
+
+    def has_room(self, tier: int) -> bool:
+        return self.filled[tier] < self.capacity[tier]
+
+    def age(self) -> None:
+        """Begin a step."""
+        self._counts *= _DECAY
+        self._counts += _FLOOR
+        self._counts.sum(axis=0, out=self.scores)
+        for tier in self._evictable:
+            self._evictable[tier] = np.where(self.tiers == int(tier), self.scores, np.inf)
+
+    def credit(self, keys: np.ndarray, uses: np.ndarray | float = 1.0) -> None:
+        """Count uses of distinct experts."""
+        self._counts[:, keys] += _WEIGHTS * uses
+        self.scores[keys] += _WEIGHTS.sum() * uses
+
+    def protect(self, keys: np.ndarray) -> None:
+        """Keep experts where they are until they are placed again, or the next step begins."""
+        for evictable in self._evictable.values():
+            evictable[keys] = np.inf
+
+    def admit(self, keys: Sequence[int], top: Tier, in_place: Collection[int] = ()) -> Moves:
+        """Lift used experts, but those `in_place`, to `top`, and evict the lowest scores.
+
+        Return the tier of each expert that was lifted or evicted.
+        """
+        moves: Moves = {}
+        for key in keys:
+            tier = int(self.tiers[key])
+            if tier < top and key not in in_place:
+                moves[key] = tier = top
+            self.place(key, tier)
+        return moves | self.evict()
+
+    def offer(self, keys: Sequence[int], top: Tier) -> Moves:
+        """Like `admit`, but only into room that is free, so that nothing is evicted."""
+        moves: Moves = {}
+        for key in keys:
+            tier = int(self.tiers[key])
+            if tier < top:
+                with_room = (t for t in self.capacity if tier < t <= top and self.has_room(t))
+                moves[key] = tier = next(with_room, tier)
+            self.place(key, tier)
+        return moves
+
+    def evict(self) -> Moves:
+        moves: Moves = {}
+        for tier, lower in (Tier.VRAM, Tier.RAM), (Tier.RAM, Tier.DISK):
+            for _ in range(self.filled[tier] - self.capacity[tier]):
+                key = int(self._evictable[tier].argmin())
+                self.place(key, lower)
+                moves[key] = lower
+        return moves
+
+    def place(self, key: int, tier: int) -> None:
+        if before := int(self.tiers[key]):
+            self.filled[before] -= 1
+            self._evictable[before][key] = np.inf
+        self.tiers[key] = tier
+        if tier:
+            self.filled[tier] += 1
+            self._evictable[tier][key] = self.scores[key]
+
+
+class ReuseDistances:
+    """For recent disk reads, how many slots would have kept the expert since its last use."""
+
+    def __init__(self, experts: int) -> None:
+        self._last_use = np.zeros(experts, np.int64)
+        self._clock = 0
+        self._distances: deque[float] = deque(maxlen=8192)
+
+    def note(self, used: np.ndarray, read: Sequence[int]) -> None:
+        for key in read:
+            last = self._last_use[key]
+            self._distances.append(np.count_nonzero(self._last_use >= last) if last else np.inf)
+        self._clock += 1
+        self._last_use[used] = self._clock
+
+    def share_left(self, slots: int, extra: int) -> float | None:
+        """Estimate what share of those reads would remain with `extra` more slots than `slots`."""
+        distances = np.array(self._distances.copy())
+        now = np.count_nonzero(distances > slots)
+        return np.count_nonzero(distances > slots + extra) / now if now else None

@@ -1,0 +1,48 @@
+"""How much of a step the device computes, and how much it waits for experts."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from glmchat.experts.counters import TierCounters
+from glmchat.kernels.link import Fence, Link
+
+
+class Stopwatch:
+    """Reads the GPU's own clock through timed fences, and the host's when there is no link."""
+
+    def __init__(self, link: Link | None, counters: TierCounters) -> None:
+        self._link = link
+        self._counters = counters
+        self._laps: list[tuple[Any, Any, bool]] = []  # start, stop, whether it waited for experts
+        self._finished: list[tuple[Any, Any, bool]] = []
+        self._last_stop: Any = None
+
+    def run(self, work: Callable[[], None], after_fetch: bool = False) -> Fence | None:
+        """Time `work`, and return the fence behind it."""
+        start = self._now()
+        work()
+        stop = self._now()
+        self._laps.append((start, stop, after_fetch))
+        return stop if self._link else None
+
+    def passed(self) -> None:
+        """Note that the device has finished all laps so far."""
+        self._finished += self._laps
+        self._laps.clear()
+
+    def collect(self) -> None:
+        """Add the finished laps to the counters."""
+        for start, stop, after_fetch in self._finished:
+            if after_fetch:
+                self._counters.fetch_s += self._between(self._last_stop, start)
+            if self._link:
+                self._counters.gpu_busy_s += self._between(start, stop)
+            self._last_stop = stop
+        self._finished.clear()
+
+    def _now(self) -> Any:
+        return self._link.compute.mark(is_timed=True) if self._link else time.perf_counter()
+
+    def _between(self, start: Any, stop: Any) -> float:
+        return self._link.seconds_between(start, stop) if self._link else stop - start

@@ -1,0 +1,43 @@
+"""Choosing and opening a back end."""
+
+from glmchat.errors import GlmchatError
+from glmchat.kernels.base import Backend
+from glmchat.kernels.cuda.probe import Gpu, find_gpu
+from glmchat.kernels.link import Link
+from glmchat.progress import Notice, Reporter, ignore
+
+
+def choose_gpu(device: str, report: Reporter = ignore) -> Gpu | None:
+    """Return the GPU to run on, or None for the CPU. Only `auto` falls back, and it says why."""
+    if device == "cpu":
+        return None
+    try:
+        return find_gpu()
+    except GlmchatError as error:
+        if device == "cuda":
+            raise
+        report(Notice(f"Running on the CPU. {error}"))
+        return None
+
+
+def open_backend(
+    device: str, is_exact: bool, threads: int | None = None, report: Reporter = ignore
+) -> Backend:
+    if choose_gpu(device, report):
+        from glmchat.kernels.cuda.backend import CudaBackend
+
+        return CudaBackend(is_exact, report)
+    from glmchat.kernels.cpu.backend import CpuBackend
+
+    return CpuBackend(is_exact, threads, report)
+
+
+def open_link(ops: Backend) -> Link | None:
+    """Connect host memory to the back end's own, if it has any."""
+    if ops.name != "cuda":
+        return None
+    from glmchat.kernels.cuda.backend import CudaBackend
+    from glmchat.kernels.cuda.link import CudaLink
+
+    assert isinstance(ops, CudaBackend)
+    return CudaLink(ops.stream)

@@ -1,0 +1,98 @@
+"""One sequence's tokens and KV pages."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from glmchat.errors import ContextFullError
+from glmchat.kernels.base import PAGE_TOKENS, Array, Backend
+from glmchat.models.pages import PagePool
+
+# In place of a token: the MTP row at the last position is right, whichever token comes next.
+RESTORED = -1
+
+
+class PagedContext:
+    def __init__(
+        self,
+        ops: Backend,
+        pool: PagePool,
+        index: int,
+        addresses: Array,
+        max_seq: int,
+        on_close: Callable[[int], None],
+    ) -> None:
+        """`addresses` is row `index` of the device's page table."""
+        self.tokens: list[int] = []
+        self.index = index
+        self.mtp_next: int | None = None  # the token that the last position's MTP row was made with
+        self.hidden_span = range(0)  # the positions whose hidden states the MTP layer has kept
+        self._ops = ops
+        self._pool = pool
+        self._addresses = addresses
+        self._max_seq = max_seq
+        self._on_close: Callable[[int], None] | None = on_close
+        self._pages: list[int] = []
+
+    def reserve(self, count: int) -> None:
+        """Make room for `count` more positions."""
+        length, had = len(self.tokens) + count, len(self._pages)
+        if length > self._max_seq:
+            raise ContextFullError(
+                f"{length:,} tokens do not fit in the context of {self._max_seq:,}. "
+                "Start a new conversation, or shorten this one."
+            )
+        if (missing := -(-length // PAGE_TOKENS) - had) > 0:
+            self._pages += self._pool.take(missing)
+            addresses = np.array([self._pool.address(page) for page in self._pages[had:]], np.int64)
+            self._ops.upload(addresses, self._addresses[had : had + missing])
+
+    def truncate(self, length: int) -> None:
+        if length < len(self.tokens):
+            self.mtp_next = self.tokens[length]
+            self.hidden_span = range(self.hidden_span.start, min(self.hidden_span.stop, length))
+            del self.tokens[length:]
+        # A spare page, or each rejected draft at a page's edge would cost an expert its slot.
+        kept = -(-len(self.tokens) // PAGE_TOKENS) + bool(self.tokens)
+        if kept < len(self._pages):
+            self._pool.release(self._pages[kept:])
+            del self._pages[kept:]
+
+    def read_kv(self, start: int, stop: int) -> np.ndarray:
+        layout = self._pool.layout
+        kv = np.empty((stop - start, layout.width), self._ops.kv_dtype)
+        for page, places, rows in self._walk(start, stop):
+            blocks = layout.blocks(self._pool.read(page))
+            np.concatenate([block[places] for block in blocks], axis=1, out=kv[rows])
+        return kv
+
+    def append_kv(self, tokens: Sequence[int], kv: np.ndarray) -> None:
+        layout, start = self._pool.layout, len(self.tokens)
+        if kv.shape != (len(tokens), layout.width) or kv.dtype != self._ops.kv_dtype:
+            raise ValueError(f"KV of {kv.dtype}{list(kv.shape)} does not fit this model")
+        self.reserve(len(tokens))
+        fresh = np.zeros(PAGE_TOKENS * layout.width, kv.dtype)
+        for page, places, rows in self._walk(start, start + len(tokens)):
+            values = self._pool.read(page) if places.start else fresh
+            for block, columns in zip(layout.blocks(values), layout.columns(kv[rows]), strict=True):
+                block[places] = columns
+            self._pool.write(page, values)
+        if len(tokens):
+            self.tokens += map(int, tokens)
+            self.mtp_next = RESTORED
+
+    def close(self) -> None:
+        if self._on_close:
+            self.truncate(0)
+            self._on_close(self.index)
+            self._on_close = None
+
+    def _walk(self, start: int, stop: int) -> Iterator[tuple[int, slice, slice]]:
+        """Yield each page of a range, the places in it, and their offsets from `start`."""
+        position = start
+        while position < stop:
+            page, place = divmod(position, PAGE_TOKENS)
+            count = min(PAGE_TOKENS - place, stop - position)
+            done = position - start
+            yield self._pages[page], slice(place, place + count), slice(done, done + count)
+            position += count

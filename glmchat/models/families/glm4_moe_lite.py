@@ -1,0 +1,9 @@
+"""GLM-4.7-Flash: DeepSeek-V3's architecture at a smaller size."""
+
+from glmchat.models.architecture import Architecture
+from glmchat.models.config import Config
+from glmchat.models.families import deepseek_v3
+
+
+def describe(config: Config) -> Architecture:
+    return deepseek_v3.describe(Config({"first_k_dense_replace": 1, **config.values}), eps=1e-5)

@@ -1,0 +1,55 @@
+"""Grouped-query attention."""
+
+from glmchat.kernels.base import HeadRule, Norm, Rope
+from glmchat.models.architecture import Architecture, GroupedSpec
+from glmchat.models.batch import Batch, Shapes
+from glmchat.models.pages import PageLayout
+from glmchat.models.weights import Census
+
+
+class GroupedAttention:
+    def __init__(self, weights: Census, model: Architecture, layer: int, pages: PageLayout) -> None:
+        spec = model.attention
+        assert isinstance(spec, GroupedSpec)
+        name = f"model.layers.{layer}.self_attn"
+        q_width, kv_width = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        self.scale, self.residual_scale = spec.scale, model.residual_scale
+        self.keys, self.values = pages.fields[layer]
+        self.q_proj = weights.matrix(f"{name}.q_proj.weight", q_width, model.hidden)
+        self.k_proj = weights.matrix(f"{name}.k_proj.weight", kv_width, model.hidden)
+        self.v_proj = weights.matrix(f"{name}.v_proj.weight", kv_width, model.hidden)
+        self.o_proj = weights.matrix(f"{name}.o_proj.weight", model.hidden, q_width)
+
+        rope = Rope(weights.constant(spec.rotary.frequencies), 0, False, spec.rotary.gain)
+        self.rules = {"v": HeadRule(limit=spec.limit)}
+        self.projection_norms: dict[str, Norm] = {}
+        for kind, width in ("q", q_width), ("k", kv_width):
+            norm = None
+            if spec.qk_norm == "head":
+                norm = weights.norm(f"{name}.{kind}_norm", spec.head_dim, model.eps)
+            elif spec.qk_norm == "projection":
+                self.projection_norms[kind] = weights.norm(f"{name}.{kind}_norm", width, model.eps)
+            self.rules[kind] = HeadRule(norm, spec.limit, rope)
+
+    @staticmethod
+    def cache_widths(model: Architecture, layer: int) -> tuple[int, ...]:
+        assert isinstance(model.attention, GroupedSpec)
+        return (model.attention.kv_heads * model.attention.head_dim,) * 2
+
+    @staticmethod
+    def scratch(model: Architecture) -> Shapes:
+        spec = model.attention
+        assert isinstance(spec, GroupedSpec)
+        queries, keys = (spec.heads, spec.head_dim), (spec.kv_heads, spec.head_dim)
+        return {"q": queries, "k": keys, "v": keys, "attended": queries}
+
+    def __call__(self, batch: Batch, norm: Norm) -> None:
+        ops, q, k, v = batch.ops, batch.flat("q"), batch.flat("k"), batch.flat("v")
+        ops.linear(batch.residual, [(self.q_proj, q), (self.k_proj, k), (self.v_proj, v)], norm)
+        for kind, projection_norm in self.projection_norms.items():
+            ops.normalize(batch.flat(kind), projection_norm, batch.flat(kind))
+        ops.turn_heads(batch["q"], self.rules["q"], batch.rows)
+        ops.cache_heads(batch["k"], self.rules["k"], batch.rows, self.keys)
+        ops.cache_heads(batch["v"], self.rules["v"], batch.rows, self.values)
+        ops.attention(batch["q"], self.keys, self.values, batch.rows, self.scale, batch["attended"])
+        ops.linear_add(batch.flat("attended"), self.o_proj, self.residual_scale, batch.residual)

@@ -1,0 +1,131 @@
+"""From a model's name to a loaded model."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import xxhash
+
+from glmchat import paths
+from glmchat.checkpoint.base import WeightSource
+from glmchat.checkpoint.folder import Checkpoint
+from glmchat.checkpoint.sources import fetch
+from glmchat.errors import GlmchatError
+from glmchat.experts import rates
+from glmchat.experts.assembly import Assembly
+from glmchat.experts.assist import Assist
+from glmchat.experts.drive import Drive
+from glmchat.experts.machine import available_ram
+from glmchat.experts.plan import Plan, make_plan
+from glmchat.experts.warming import Warmer
+from glmchat.kernels.base import Backend
+from glmchat.kernels.devices import choose_gpu, open_backend, open_link
+from glmchat.kernels.link import Link
+from glmchat.models.blueprint import Blueprint
+from glmchat.models.decoder import Decoder
+from glmchat.models.families import describe
+from glmchat.models.layers import Network
+from glmchat.models.weights import Loader
+from glmchat.options import ModelOptions
+from glmchat.progress import Notice, Progress, Reporter, ignore
+
+_KV_VERSION = 1  # raised when the layout or meaning of saved KV changes
+_MOST_LAYERS_AT_ONCE = 4  # each holds a matrix or two in memory beside its result
+
+
+def load_model(options: ModelOptions, report: Reporter = ignore) -> Decoder:
+    """Fetch a model if need be and load it. Its experts go on loading in the background."""
+    choose_gpu(options.device)  # a missing GPU is refused before any download
+    folder = fetch(options.model, report, as_stored=options.exact, check_config=describe)
+    source = Checkpoint(folder)
+    blueprint = Blueprint(source, options)
+    plan = plan_memory(blueprint, options, report)
+    if blueprint.caveat:
+        report(Notice(blueprint.caveat))
+    weights = source.fingerprint()
+    model = build_model(blueprint, plan, options, report, paths.cache_dir() / "usage" / weights)
+    model.folder = folder
+    model.name = (
+        Path(options.model).resolve().name if Path(options.model).is_dir() else options.model
+    )
+    precision = f"{_KV_VERSION} {weights} {blueprint.dense} {options.exact}"
+    model.kv_fingerprint = xxhash.xxh3_128_hexdigest(precision.encode())
+    model.warmer.start()
+    return model
+
+
+def plan_for(source: WeightSource, options: ModelOptions) -> Plan:
+    """Say what would go where, without reading a weight."""
+    return plan_memory(Blueprint(source, options), options)
+
+
+def plan_memory(blueprint: Blueprint, options: ModelOptions, report: Reporter = ignore) -> Plan:
+    gpu = choose_gpu(options.device, report)
+    return make_plan(blueprint.footprint, options, gpu.free_bytes if gpu else None, available_ram())
+
+
+def build_model(
+    blueprint: Blueprint,
+    plan: Plan,
+    options: ModelOptions,
+    report: Reporter = ignore,
+    history: Path | None = None,
+) -> Decoder:
+    """Load the dense weights, and leave the tiers empty."""
+    try:
+        with ExitStack() as resources:
+            device = "cuda" if plan.vram else "cpu"
+            ops = open_backend(device, options.exact, options.threads, report)
+            resources.callback(ops.close)
+            network = _load_network(blueprint, ops, options, report)
+            link = open_link(ops)
+            catalogs = blueprint.catalog, blueprint.mtp_catalog
+            assembly = Assembly(plan, *catalogs, ops, link, Drive(report), report)
+            resources.callback(assembly.close)
+            assist = None
+            if link and plan.ram.main.slots and options.cpu_assist == "auto" and not options.exact:
+                host = open_backend("cpu", False, options.threads, report)
+                resources.callback(host.close)
+                copy_s = blueprint.catalog.encoding.nbytes / _link_rate(ops, link)
+                assist = Assist(assembly.tiers, ops, host, copy_s, blueprint.model.moe.picks)
+            warmer = Warmer(assembly.tiers, history)
+            resources.callback(warmer.close)
+            model = Decoder(blueprint, plan, ops, network, assembly, assist, warmer)
+            model.resources = resources.pop_all()
+            return model
+    except MemoryError as error:
+        raise GlmchatError(
+            "Memory ran out while the model loaded; another program may have taken it. "
+            f"Close that, or lower --{'vram' if plan.vram else 'ram'}."
+        ) from error
+
+
+def _load_network(
+    blueprint: Blueprint, ops: Backend, options: ModelOptions, report: Reporter
+) -> Network:
+    total = sum(blueprint.census.sizes)
+    threads = options.threads or os.cpu_count() or 1
+    workers, builders = (
+        ThreadPoolExecutor(n) for n in (threads, min(threads, _MOST_LAYERS_AT_ONCE))
+    )
+    try:
+        loader = Loader(
+            blueprint.source,
+            blueprint.dense,
+            ops,
+            workers,
+            lambda done: report(Progress("load", done, total)),
+        )
+        network = Network(loader, blueprint.model, blueprint.pages, builders.map)
+        report(Progress("load", total, total))
+        return network
+    finally:
+        builders.shutdown(cancel_futures=True)
+        workers.shutdown()
+
+
+def _link_rate(ops: Backend, link: Link) -> float:
+    rate = rates.measure_link(ops, link)
+    rates.remember(rates.Rates(link=rate))
+    return rate
