@@ -8,9 +8,8 @@ from typing import Any, Literal, Protocol
 import numpy as np
 
 from glmchat.experts.counters import TierCounters, TierSizes
-from glmchat.models.base import Context, Model
 from glmchat.options import ReplyOptions
-from glmchat.progress import Notice, Progress, Reporter
+from glmchat.progress import Notice, Progress
 
 # OpenAI's shape: role, content (a string), and perhaps reasoning_content, tool_calls, tool_call_id.
 Message = Mapping[str, Any]
@@ -41,6 +40,7 @@ class Request:
     tool_choice: str | Mapping[str, Any] = "auto"
     parallel_tool_calls: bool = True
     schema: Mapping[str, Any] | None = None  # a JSON Schema given directly, not as a file
+    grammar: str | None = None  # GBNF, likewise
     template_values: Mapping[str, Any] = field(default_factory=dict)
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
@@ -188,25 +188,3 @@ class Responder(Protocol):
         """Say in a sentence what limits speed now and what would help. May take 100 ms."""
 
     def close(self) -> None: ...
-
-
-class Prefixes(Protocol):
-    """KV that outlives the process. Only the engine thread calls its methods."""
-
-    @property
-    def disk_bytes(self) -> int: ...
-
-    def restore(
-        self, model: Model, context: Context, tokens: Sequence[int], report: Reporter
-    ) -> None:
-        """Append to `context`, which holds a prefix of `tokens`, all saved rows that fit them.
-
-        Row i fits if it was saved with the same tokens[: i + 1 + kv_lookahead]. The last token is
-        never restored, since its logits are needed. What `report` or the context raises passes on.
-        """
-
-    def save(self, model: Model, context: Context, folder: Path, report: Reporter) -> None:
-        """Read the rows that `folder` lacks, and write them on another thread."""
-
-    def close(self) -> None:
-        """Finish writing."""

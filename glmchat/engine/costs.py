@@ -1,0 +1,56 @@
+"""What steps have cost lately, by the clock, so that experts fetched for a rejected row count."""
+
+from collections import deque
+from statistics import median
+
+_SIZES = 5  # drafts of 1, 2-3, 4-7, ... tokens are timed apart: a row's cost depends on how many
+_FIRST_GUESS = 0.3  # low, so that drafting gets its trial
+_FORGET_EVERY = 128  # steps, for drafts of one token; a longer trial costs more and is rarer
+
+
+class StepCosts:
+    """Takes medians, since a first step of some size compiles or records, and machines hiccup."""
+
+    def __init__(self) -> None:
+        self.steps_since_plain = 0
+        self.gain: float | None = None  # recent speed over that of plain steps
+        self._plain_s: deque[float] = deque(maxlen=7)
+        self._samples: list[deque[float]] = [deque(maxlen=5) for _ in range(_SIZES)]
+        self._steps_since_sample = [0] * _SIZES
+        self._row_costs = self._estimate()
+        self._recent_tokens = self._recent_s = 0.0
+
+    @property
+    def plain_s(self) -> float | None:
+        return median(self._plain_s) if len(self._plain_s) >= 3 else None
+
+    def of_rows(self, drafted: int) -> float:
+        """What verifying that many tokens adds to a step, in plain steps."""
+        return drafted * self._row_costs[drafted.bit_length() - 1]
+
+    def add(self, drafted: int, kept: int, draft_s: float, step_s: float) -> None:
+        """Take in a step that served one reply."""
+        self.steps_since_plain = self.steps_since_plain + 1 if drafted else 0
+        if not drafted:
+            self._plain_s.append(step_s)
+        if not self._plain_s:
+            return
+        plain_s = median(self._plain_s)
+        for size, samples in enumerate(self._samples):
+            self._steps_since_sample[size] += 1
+            if size == drafted.bit_length() - 1:
+                samples.append(max(0, step_s / plain_s - 1) / drafted)
+                self._steps_since_sample[size] = 0
+            elif samples and self._steps_since_sample[size] % (_FORGET_EVERY << size) == 0:
+                samples.popleft()  # or a slow spell would rule this size out for good
+        self._row_costs = self._estimate()
+        self._recent_tokens = self._recent_tokens * 0.97 + kept
+        self._recent_s = self._recent_s * 0.97 + draft_s + (step_s if drafted else plain_s)
+        self.gain = self._recent_tokens * plain_s / self._recent_s
+
+    def _estimate(self) -> list[float]:
+        costs, guess = [], _FIRST_GUESS
+        for samples in self._samples:
+            costs.append(median([*samples, *[guess] * (3 - len(samples))]))
+            guess = 0.85 * costs[-1]  # more rows share more experts
+        return costs

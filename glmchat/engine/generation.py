@@ -1,0 +1,157 @@
+"""One reply in the making: it takes logits, and knows nothing of the model that gave them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from glmchat.engine.grammar import Grammar, GrammarCompiler
+from glmchat.engine.language import Language
+from glmchat.engine.messages import Delta, FinishReason, Request, TokenOdds, ToolCall
+from glmchat.engine.prompts import encode_prompt, explain_thinking, usable_history
+from glmchat.engine.sampling import Penalties, Sampler, likeliest, log_probabilities
+from glmchat.engine.text import ReplyText
+from glmchat.engine.tools import call_format
+from glmchat.errors import ContextFullError, GlmchatError
+from glmchat.models.base import Model
+
+
+class Generation:
+    """Only kept tokens reach the grammar, the penalties and the text, so nothing rolls back."""
+
+    def __init__(
+        self, request: Request, language: Language, compiler: GrammarCompiler, model: Model
+    ) -> None:
+        """Does all checking of the request, and raises GlmchatError for a bad one."""
+        self.request, self._language = request, language
+        calls = call_format(request, language)
+        self._grammar = compiler.compile(request, calls)
+        self.tokens = encode_prompt(request, language)
+        self.prompt_length = len(self.tokens)
+        history = usable_history(request, language)
+        self.known_length = len(history.token_ids) if history else 0  # whose KV should be saved
+        self.notices = explain_thinking(request, language)
+        if "mtp" in request.options.draft and not model.can_draft:
+            self.notices.append("This model has no MTP layer to draft with.")
+        check_ids(self.tokens, model.vocabulary)
+        _check_room(self.prompt_length, request.options.max_tokens, model.max_seq)
+        self._end = self.prompt_length + (request.options.max_tokens or model.max_seq)
+        self._end = min(self._end, model.max_seq)
+        self._size = min(language.vocabulary.size, model.vocabulary)  # the rest is padding
+        self._sampler = Sampler.from_options(request.options, language.sampling)
+        self._penalties = Penalties(request, language.vocabulary.control_ids, self._size)
+        can_call = request.tool_choice != "none"
+        self._banned = [] if can_call or calls is None else [calls.open]
+        self.text = ReplyText(request, language, self.tokens, calls)
+        self.reasoning_tokens = 0
+        self.finish_reason: FinishReason | None = None
+        self._odds: list[TokenOdds] = []
+        self._sent = (self.prompt_length, 0, 0, 0)
+        if request.continues and (grammar := self.grammar):
+            answer = request.messages[-1].get("content") or ""
+            grammar.advance(language.vocabulary.encode_plainly(answer))
+
+    @property
+    def grammar(self) -> Grammar | None:
+        """The grammar, if it holds for the next token. Reasoning is free."""
+        return None if self.text.is_reasoning else self._grammar
+
+    @property
+    def room(self) -> int:
+        return self._end - len(self.tokens)
+
+    def advance(self, logits: np.ndarray, draft: Sequence[int] = ()) -> list[int]:
+        """Add a token for each row of `logits`, up to the first that is not the drafted one.
+
+        Row i + 1 is valid only if token i was as drafted. Each token is chosen just as it would be
+        without a draft, so drafting cannot change the reply.
+        """
+        start = len(self.tokens)
+        for row, guess in zip(logits, [*draft, None], strict=True):
+            token = self._choose(row[: self._size].copy())
+            if self.request.logprobs is not None and token not in self._language.stop_ids:
+                self._odds.append(self._describe(row[: self._size], token, self.request.logprobs))
+            self._add(token)
+            if self.finish_reason or token != guess:
+                break
+        return self.tokens[start:]
+
+    def end(self, reason: FinishReason) -> FinishReason:
+        self.text.end(reason)
+        has_calls = reason == "stop" and self.text.tool_calls
+        self.finish_reason = "tool_calls" if has_calls else reason
+        return self.finish_reason
+
+    def take_events(self) -> list[Delta | ToolCall]:
+        """What is new since the last call."""
+        text, (tokens, content, reasoning, calls) = self.text, self._sent
+        self._sent = len(self.tokens), len(text.content), len(text.reasoning), len(text.tool_calls)
+        delta = Delta(
+            "".join(text.content[content:]),
+            "".join(text.reasoning[reasoning:]),
+            tuple(self.tokens[tokens:]),
+            tuple(self._odds),
+        )
+        self._odds.clear()
+        is_empty = not (delta.token_ids or delta.content or delta.reasoning)
+        return [*([] if is_empty else [delta]), *text.tool_calls[calls:]]
+
+    def _choose(self, logits: np.ndarray) -> int:
+        language, budget = self._language, self.request.options.think_budget
+        is_overdue = budget is not None and self.reasoning_tokens >= budget
+        if self.text.is_reasoning and is_overdue and language.think_close is not None:
+            return language.think_close
+        self._penalties.apply(logits, self.tokens, self.prompt_length)
+        if self._banned:
+            logits[self._banned] = -np.inf
+        if grammar := self.grammar:
+            grammar.restrict(logits)
+        elif self._grammar:  # the reasoning must end where the grammar can begin
+            exits = {*language.stop_ids, language.call_open}
+            logits[[token for token in exits if token is not None]] = -np.inf
+        return self._sampler.sample(logits, len(self.tokens))
+
+    def _add(self, token: int) -> None:
+        self.tokens.append(token)
+        if token in self._language.stop_ids:
+            self.end("stop")
+            return
+        if grammar := self.grammar:
+            grammar.advance([token])
+        was_reasoning = self.text.is_reasoning
+        self.text.feed(token)
+        self.reasoning_tokens += was_reasoning and self.text.is_reasoning
+        options = self.request.options
+        if self.text.is_complete:
+            self.end("stop")
+        elif 0 < options.degen_window <= self.text.letterless_tokens:
+            self.end("degenerate")
+        elif self.room == 0:
+            self.end("length" if options.max_tokens else "context_full")
+
+    def _describe(self, logits: np.ndarray, token: int, alternatives: int) -> TokenOdds:
+        piece, scores = self._language.vocabulary.piece, log_probabilities(logits)
+        others = tuple(
+            (piece(other), float(scores[other])) for other in likeliest(scores, alternatives)
+        )
+        return TokenOdds(piece(token), float(scores[token]), others)
+
+
+def check_ids(tokens: Sequence[int], vocabulary: int) -> None:
+    if not len(tokens):
+        raise GlmchatError("The prompt is empty. Give at least one token.")
+    for token in tokens:
+        if not (isinstance(token, int | np.integer) and 0 <= token < vocabulary):
+            raise GlmchatError(f"{token!r} is no token id: they run from 0 to {vocabulary - 1}.")
+
+
+def _check_room(prompt: int, max_tokens: int | None, max_seq: int) -> None:
+    if max_tokens is not None and prompt + max_tokens > max_seq:
+        raise ContextFullError(
+            f"The prompt's {prompt} tokens and max_tokens of {max_tokens} exceed the context "
+            f"length of {max_seq} (--max-seq). Shorten the prompt or lower max_tokens."
+        )
+    if prompt >= max_seq:
+        raise ContextFullError(
+            f"The context is full: the prompt has {prompt} tokens, and the context length is "
+            f"{max_seq} (--max-seq). Shorten the prompt or start a new conversation."
+        )

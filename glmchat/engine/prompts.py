@@ -1,0 +1,137 @@
+"""From a request to the tokens of its prompt."""
+
+import json
+from typing import Any
+
+from glmchat.engine.language import Language
+from glmchat.engine.messages import History, Message, Request
+from glmchat.engine.tools import write_calls_as_json
+from glmchat.errors import GlmchatError
+from glmchat.textfiles import valid_unicode
+
+_REPLY_MARK = "\udfff"  # stands for a reply's text; `protect` keeps it out of real messages
+
+
+def encode_prompt(request: Request, language: Language) -> list[int]:
+    if isinstance(request.prompt, str):
+        return language.vocabulary.encode(valid_unicode(request.prompt))
+    if request.prompt is not None:
+        return list(request.prompt)
+    if not request.messages:
+        raise GlmchatError("There is nothing to reply to. Send at least one message.")
+    messages = [_for_template(message, language) for message in request.messages]
+    if request.continues and messages[-1]["role"] != "assistant":
+        raise GlmchatError("Only a reply can be continued, and the last message is not one.")
+    if history := usable_history(request, language):
+        return _grow(history, messages[history.messages :], request, language)
+    if request.continues:
+        return _render(messages[:-1], request, language, unfinished=messages[-1])
+    return _render(messages, request, language)
+
+
+def usable_history(request: Request, language: Language) -> History | None:
+    """The request's history, if this tokenizer made it and it ends with the expected reply."""
+    history, count = request.history, len(request.messages)
+    if history is None or history.tokenizer != language.fingerprint or not history.token_ids:
+        return None
+    is_in_place = history.messages == count if request.continues else 0 < history.messages < count
+    if is_in_place and request.messages[history.messages - 1]["role"] == "assistant":
+        return history
+    return None
+
+
+def explain_thinking(request: Request, language: Language) -> list[str]:
+    """Say which of the options for thinking this model cannot follow."""
+    options, thinking = request.options, language.thinking
+    if thinking == "never":
+        is_asked = options.effort or options.think_budget
+        return ["This model cannot think, so it answers directly."] if is_asked else []
+    notices = []
+    is_unwanted = options.no_think or request.template_values.get("enable_thinking") is False
+    if thinking == "always" and is_unwanted:
+        notices.append("This model cannot stop thinking. --think-budget N cuts its thinking short.")
+    if options.effort and not language.efforts:
+        notices.append("This model has no effort levels. --think-budget N limits its thinking.")
+    return notices
+
+
+def _render(
+    messages: list[Message], request: Request, language: Language, unfinished: Message | None = None
+) -> list[int]:
+    if request.options.system and not (messages and messages[0]["role"] == "system"):
+        system = language.vocabulary.protect(request.options.system)
+        messages = [{"role": "system", "content": system}, *messages]
+    values = _template_values(request, language)
+    if unfinished and unfinished.get("reasoning_content"):
+        values["enable_thinking"] = True
+    text = language.template.render(messages, values, request.date)
+    if unfinished:
+        if text.rstrip().endswith("<think>"):
+            text += unfinished.get("reasoning_content", "")
+            text += "</think>" if unfinished["content"] else ""
+        text += unfinished["content"]
+    return language.vocabulary.encode(text)
+
+
+def _grow(
+    history: History, messages: list[Message], request: Request, language: Language
+) -> list[int]:
+    """Keep the tokens as they were, and add what the template writes after a reply's text."""
+    ids = list(history.token_ids)
+    if ids[-1] in language.stop_ids:
+        ids.pop()  # the template writes it again
+    if request.continues:
+        return ids
+    if language.think_close is not None and language.is_reasoning_after(ids):
+        ids.append(language.think_close)
+    stub = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY_MARK}]
+    values = _template_values(request, language)
+    text = language.template.render([*stub, *messages], values, request.date)
+    return ids + language.vocabulary.encode(text.rpartition(_REPLY_MARK)[2])
+
+
+def _template_values(request: Request, language: Language) -> dict[str, Any]:
+    options, values = request.options, dict[str, Any]()
+    if options.no_think:
+        values["enable_thinking"] = False
+    if options.effort and language.efforts:
+        if options.effort not in language.efforts:
+            raise GlmchatError(
+                f"This model has no effort {options.effort!r}. "
+                f"Choose from: {', '.join(language.efforts)}."
+            )
+        values["reasoning_effort"] = options.effort
+    if request.tools:
+        values["tools"] = [dict(tool) for tool in request.tools]
+    return language.vocabulary.protect({**values, **request.template_values})
+
+
+def _for_template(message: Message, language: Language) -> Message:
+    """Check a message and give it the shape that templates expect, with all its text protected."""
+    match message:
+        case {"role": "system" | "user" | "assistant" | "tool"}:
+            fields = {key: value for key, value in message.items() if value is not None}
+        case _:
+            raise GlmchatError(
+                "Each message must be a mapping whose role is system, user, assistant or tool."
+            )
+    if not isinstance(fields.setdefault("content", ""), str):
+        raise GlmchatError("A message's content must be a string.")
+    if calls := fields.pop("tool_calls", None):
+        fields["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
+    fields = language.vocabulary.protect(fields)
+    if calls and not language.template.can_write_tool_calls and language.call_open is not None:
+        fields["content"] += language.vocabulary.decode([language.call_open])
+        fields["content"] += write_calls_as_json(fields["tool_calls"])
+    return fields
+
+
+def _with_parsed_arguments(call: Any) -> dict[str, Any]:
+    try:
+        name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        return {**call, "function": {"name": name, "arguments": {**arguments}}}
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise GlmchatError(
+            "Each tool call needs a function with a name, whose arguments are a JSON object."
+        ) from error

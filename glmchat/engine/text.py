@@ -1,0 +1,115 @@
+"""From a reply's tokens to its reasoning, its answer and its tool calls, as they become certain."""
+
+import codecs
+from collections.abc import Sequence
+
+from glmchat.engine.language import Language
+from glmchat.engine.messages import FinishReason, Request, ToolCall
+from glmchat.engine.tools import CallFormat
+
+
+class StopStrings:
+    """Holds back text that might begin a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = [stop for stop in stops if stop]
+        self._held = ""
+        self.is_reached = False
+
+    def feed(self, text: str) -> str:
+        text, self._held = self._held + text, ""
+        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.is_reached = True
+            return text[: min(found)]
+        for start in range(len(text)) if self._stops else ():
+            if any(stop.startswith(text[start:]) for stop in self._stops):
+                self._held = text[start:]
+                return text[:start]
+        return text
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+class ReplyText:
+    """Markers are recognised by token id, so a tag that the model spells out is only text."""
+
+    def __init__(
+        self, request: Request, language: Language, prompt: Sequence[int], calls: CallFormat | None
+    ) -> None:
+        self.content: list[str] = []  # these three only grow
+        self.reasoning: list[str] = []
+        self.tool_calls: list[ToolCall] = []
+        self.letterless_tokens = 0  # how many in a row have given text without a letter
+        self._is_chat = request.prompt is None
+        self.is_reasoning = self._is_chat and language.is_reasoning_after(prompt)
+        self._language, self._vocabulary, self._calls = language, language.vocabulary, calls
+        self._is_parallel = request.parallel_tool_calls
+        self._call: list[int] | None = None  # the tokens of the call being written
+        self._stops = StopStrings(request.options.stop)
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        # The prompt of a continued reply may end inside a character.
+        self._decoder.decode(b"".join(map(self._vocabulary.piece, prompt[-3:])))
+
+    @property
+    def is_complete(self) -> bool:
+        return self._stops.is_reached or (bool(self.tool_calls) and not self._is_parallel)
+
+    def feed(self, token: int) -> None:
+        language = self._language
+        if self._calls and self._call is not None:
+            if token == self._calls.close:
+                self._end_call(self._calls, self._call)
+            else:
+                self._call.append(token)
+        elif token not in self._vocabulary.control_ids:
+            self._write(self._decoder.decode(self._vocabulary.piece(token)))
+        elif self._is_chat and token in (language.think_open, language.think_close):
+            self._decoder.reset()
+            self.is_reasoning = token == language.think_open and not self.content
+        else:
+            self._feed_control(token)
+
+    def end(self, reason: FinishReason) -> None:
+        """Release what was held back, but for half a character, which a stopped reply may finish."""
+        if self._calls and self._call is not None:
+            if reason == "stop":
+                self._end_call(self._calls, self._call)
+            else:  # a call that was cut short might still look whole
+                self._write(self._vocabulary.decode(self._call))
+        if reason != "cancelled" and not self._stops.is_reached:
+            self._write(self._decoder.decode(b"", final=True))
+        self._add_content(self._stops.flush())
+
+    def _feed_control(self, token: int) -> None:
+        if token == self._language.call_open:
+            self._decoder.reset()
+            self.is_reasoning = False
+            if self._calls:
+                self._add_content(self._stops.flush())
+                self._call = []
+                return
+        if token not in self._vocabulary.special_ids:
+            self._write(self._decoder.decode(self._vocabulary.piece(token)))
+
+    def _end_call(self, calls: CallFormat, tokens: list[int]) -> None:
+        self._call = None
+        try:
+            self.tool_calls += calls.parse(tokens)[: None if self._is_parallel else 1]
+        except ValueError:
+            self._write(self._vocabulary.decode(tokens))
+
+    def _write(self, text: str) -> None:
+        if not text:
+            return
+        has_letter = any(map(str.isalpha, text))
+        self.letterless_tokens = 0 if has_letter else self.letterless_tokens + 1
+        if self.is_reasoning:
+            self.reasoning.append(text)
+        elif not (self.tool_calls and text.isspace()):
+            self._add_content(self._stops.feed(text))
+
+    def _add_content(self, text: str) -> None:
+        if text:
+            self.content.append(text)

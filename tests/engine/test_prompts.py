@@ -1,0 +1,206 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer
+
+from glmchat.engine.language import Language
+from glmchat.engine.messages import History
+from glmchat.engine.prompts import encode_prompt, explain_thinking
+from glmchat.errors import GlmchatError
+from tests.engine.fake import request
+from tests.engine.tokenizer import MARKERS, SPECIAL, TINY_GLM, write_tokenizer
+
+HI = {"role": "user", "content": "Hi"}
+MORE = {"role": "user", "content": "More"}
+REPLY = {"role": "assistant", "content": "A", "reasoning_content": "R"}
+HEAD = "[gMASK]<sop><|system|>Reasoning Effort: Max"
+
+
+@pytest.fixture(scope="module")
+def tiny():
+    return Language(TINY_GLM)
+
+
+@pytest.fixture
+def real(outside_data):
+    return lambda name: Language(
+        TINY_GLM, outside_data(f"models/{name}/chat_template.jinja").read_text()
+    )
+
+
+def text(language, messages="Hi", **fields):
+    return language.vocabulary.decode(encode_prompt(request(messages, **fields), language))
+
+
+def history(language, stream, messages=2):
+    return History(tuple(language.vocabulary.encode(stream)), messages, language.fingerprint)
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "expected"),
+    [
+        ("GLM-5.2", {}, f"{HEAD}<|user|>Hi<|assistant|><think>"),
+        ("GLM-5.2", {"no_think": True}, "[gMASK]<sop><|user|>Hi<|assistant|><think></think>"),
+        (
+            "GLM-5.2",
+            {"system": "S", "effort": "high"},
+            "[gMASK]<sop><|system|>Reasoning Effort: High<|system|>S<|user|>Hi<|assistant|><think>",
+        ),
+        ("GLM-5.3", {"no_think": True}, f"{HEAD}<|user|>Hi<|assistant|><think>"),
+        ("GLM-4.7-Flash", {}, "[gMASK]<sop><|user|>Hi<|assistant|><think>"),
+        ("GLM-4.7-Flash", {"no_think": True}, "[gMASK]<sop><|user|>Hi<|assistant|></think>"),
+    ],
+)
+def test_real_templates_open_a_reply(real, name, fields, expected):
+    assert text(real(name), **fields) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "thinking", "efforts", "old_reply"),
+    [
+        ("GLM-5.2", "optional", ("high", "max"), "<think></think>A"),
+        ("GLM-5.3", "always", ("low", "high", "max"), "<think>R</think>A"),
+        ("GLM-4.7-Flash", "optional", (), "</think>A"),
+    ],
+)
+def test_real_templates_differ_in_thinking(real, name, thinking, efforts, old_reply):
+    language = real(name)
+    assert (language.thinking, language.efforts) == (thinking, efforts)
+    assert f"<|assistant|>{old_reply}<|user|>" in text(language, [HI, REPLY, MORE])
+    kept = text(language, [HI, REPLY, MORE], template_values={"clear_thinking": False})
+    assert "<think>R</think>A<|user|>" in kept
+    notices = explain_thinking(request(no_think=True, effort="high"), language)
+    assert ("cannot stop thinking" in str(notices)) == (thinking == "always")
+    assert ("no effort levels" in str(notices)) == (not efforts)
+
+
+@pytest.mark.parametrize("name", ["GLM-5.2", "GLM-5.3", "GLM-4.7-Flash"])
+def test_real_templates_write_a_tool_turn(real, name):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"n":[1,2]}'}}
+    calling = {**REPLY, "content": None, "tool_calls": [call]}
+    result = {"role": "tool", "tool_call_id": "1", "content": "ok"}
+    assert text(real(name), [HI, calling, result]).endswith(
+        "<think>R</think><tool_call>f<arg_key>n</arg_key><arg_value>[1, 2]</arg_value></tool_call>"
+        "<|observation|><tool_response>ok</tool_response><|assistant|><think>"
+    )
+
+
+@pytest.mark.parametrize("name", ["GLM-5.2", "GLM-5.3", "GLM-4.7-Flash"])
+def test_a_grown_history_is_what_a_real_template_would_render(real, name):
+    language, keep = real(name), {"clear_thinking": False}
+    earlier = history(language, text(language) + "R</think>A<|user|>")
+    grown = text(language, [HI, REPLY, MORE], history=earlier)
+    assert grown == text(language, [HI, REPLY, MORE], template_values=keep)
+
+
+def test_an_effort_that_the_template_would_replace_is_refused(tiny):
+    with pytest.raises(GlmchatError, match="no effort 'low'. Choose from: high, max"):
+        text(tiny, effort="low")
+
+
+@pytest.mark.parametrize(
+    ("written", "closed"),
+    [
+        ("R</think> A \n<|user|>", "R</think> A \n"),
+        ("R</think>A<|endoftext|>", "R</think>A"),
+        ("R</think>A", "R</think>A"),
+        ("R", "R</think>"),
+        ("", "</think>"),
+    ],
+)
+def test_history_keeps_its_tokens_and_closes_the_last_reply(tiny, written, closed):
+    earlier = history(tiny, text(tiny) + written)
+    grown = text(tiny, [HI, REPLY, MORE], history=earlier, no_think=True)
+    assert grown == text(tiny) + closed + "<|user|>More<|assistant|><think></think>"
+
+
+def test_history_keeps_ids_that_encoding_the_text_would_not_give(tiny):
+    spelled = [id for letter in "Hello" for id in tiny.vocabulary.encode(letter)]
+    assert spelled != tiny.vocabulary.encode("Hello")
+    ids = (*encode_prompt(request(no_think=True), tiny), *spelled)
+    grown = encode_prompt(
+        request([HI, REPLY, MORE], history=History(ids, 2, tiny.fingerprint)), tiny
+    )
+    assert tuple(grown[: len(ids)]) == ids
+
+
+def test_another_tokenizers_history_is_rendered_afresh(tiny):
+    chat = [HI, REPLY, MORE]
+    assert text(tiny, chat, history=History((1, 2, 3), 2, "other")) == text(tiny, chat)
+
+
+@pytest.mark.parametrize(("content", "expected"), [("", "R"), ("A ", "R</think>A ")])
+def test_a_reply_without_history_is_continued_from_its_text(tiny, content, expected):
+    chat = [HI, {**REPLY, "content": content}]
+    assert text(tiny, chat, continues=True, no_think=True) == text(tiny) + expected
+
+
+@given(st.lists(st.sampled_from([*SPECIAL, *MARKERS, "<", "|", ">", "a", " ", "é"])).map("".join))
+def test_nobodys_text_becomes_a_control_token(tiny, words):
+    def encode(words):
+        call = {"function": {"name": f"f{words}", "arguments": json.dumps({words: [words]})}}
+        chat = [
+            {"role": "user", "content": words},
+            {**REPLY, "content": words, "reasoning_content": words, "tool_calls": [call]},
+            {"role": "tool", "content": words},
+        ]
+        tools = [{"type": "function", "function": {"name": "f", "description": words}}]
+        return encode_prompt(request(chat, system=f"S{words}", tools=tools), tiny)
+
+    def controls(ids):
+        return [id for id in ids if id in tiny.vocabulary.control_ids]
+
+    assert controls(encode(words)) == controls(encode("plain"))
+    assert f"<tool_response>{words}</tool_response>" in tiny.vocabulary.decode(encode(words))
+
+
+@given(st.text())
+def test_ordinary_text_encodes_as_the_rendered_string_would(tiny, words):
+    whole = Tokenizer.from_file(str(TINY_GLM / "tokenizer.json"))
+    rendered = f"{HEAD}<|user|>{words}<|assistant|><think>"
+    ids = encode_prompt(request(words), tiny)
+    assert ids == whole.encode(rendered, add_special_tokens=False).ids
+    assert tiny.vocabulary.decode(ids) == rendered
+
+
+def test_lone_surrogates_are_replaced(tiny):
+    assert "<|user|>a\ufffd\ufffd<|" in text(tiny, "a\udfff\ud800")
+
+
+def test_the_template_takes_the_given_date_for_today(tmp_path):
+    language = Language(write_tokenizer(tmp_path, "{{ strftime_now('%B %d, %Y') }}"))
+    assert text(language, date="2024-02-29") == "February 29, 2024"
+    assert language.thinking == "never"
+    assert "cannot think" in explain_thinking(request(think_budget=9), language)[0]
+
+
+@pytest.mark.parametrize(
+    ("template", "complaint"),
+    [
+        ("ok\n{% if %}", "line 2"),
+        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+    ],
+)
+def test_a_bad_template_is_explained(template, complaint):
+    with pytest.raises(GlmchatError, match=complaint):
+        text(Language(TINY_GLM, template))
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        [],
+        ["Hi"],
+        [{"role": "<|system|>", "content": "Hi"}],
+        [{"role": "user", "content": 4}],
+        [{**REPLY, "tool_calls": [{"function": {"name": "f", "arguments": "[1"}}]}],
+        [{**REPLY, "tool_calls": ["f"]}],
+    ],
+)
+def test_malformed_messages_are_refused(tiny, messages):
+    with pytest.raises(GlmchatError):
+        text(tiny, messages)
