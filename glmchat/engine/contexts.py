@@ -20,10 +20,12 @@ class Held:
 
 
 class ContextPool:
-    def __init__(self, model: Model, prefixes: Prefixes) -> None:
+    def __init__(self, model: Model, prefixes: Prefixes, slots: int) -> None:
         self._model, self._prefixes = model, prefixes
         self._idle: list[Held] = []  # the least recently used first
         self._open = 0
+        # Idle KV takes its room from the experts, and can be restored from disk.
+        self._most_open = min(model.max_contexts, slots + 1)
 
     def take(self, prompt: Sequence[int] = ()) -> Held:
         """The idle context that shares most with the prompt, or else a new one.
@@ -37,7 +39,7 @@ class ContextPool:
             if lengths[best] >= min(half, _WORTH_TAKING):
                 self._idle.remove(best)
                 return best
-        if self._open >= self._model.max_contexts:
+        if self._open >= self._most_open:
             self._evict()
         context = self.with_room(self._model.open_context)
         self._open += 1

@@ -9,7 +9,7 @@ _FORGET_EVERY = 128  # steps, for drafts of one token; a longer trial costs more
 
 
 class StepCosts:
-    """Takes medians, since a first step of some size compiles or records, and machines hiccup."""
+    """Takes medians, since one step may be slow for reasons of its own."""
 
     def __init__(self) -> None:
         self.steps_since_plain = 0
@@ -19,6 +19,7 @@ class StepCosts:
         self._steps_since_sample = [0] * _SIZES
         self._row_costs = self._estimate()
         self._recent_tokens = self._recent_s = 0.0
+        self._recorded: set[int] = set()
 
     @property
     def plain_s(self) -> float | None:
@@ -31,6 +32,9 @@ class StepCosts:
     def add(self, drafted: int, kept: int, draft_s: float, step_s: float) -> None:
         """Take in a step that served one reply."""
         self.steps_since_plain = self.steps_since_plain + 1 if drafted else 0
+        if drafted not in self._recorded:  # the first step of each size also records its program
+            self._recorded.add(drafted)
+            return
         if not drafted:
             self._plain_s.append(step_s)
         if not self._plain_s:

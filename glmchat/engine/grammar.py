@@ -42,9 +42,8 @@ class Grammar:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise GlmchatError(
-                f"The reply cannot go on under its grammar: {_first_line(self._matcher.get_error())}"
-            )
+            problem = _first_line(self._matcher.get_error())
+            raise GlmchatError(f"The reply cannot go on under its grammar: {problem}")
 
 
 class GrammarCompiler:
@@ -132,7 +131,7 @@ def _explain(error: str, request: Request) -> str:
     options = request.options
     problem = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", _first_line(error))
     path = options.json_schema or options.grammar
-    if path and (quoted := re.search(r'["\[]([^"\]]+)["\]]|: (\S+)$', problem)):
+    if path and (quoted := re.search(r'["\[]([^"\[\]]+)["\]]|: (\w+)$', problem)):
         problem += _where(re.escape(quoted[1] or quoted[2]), read_text(path))
     return f"{path or 'The grammar, schema or tool definition'} cannot be enforced: {problem}"
 

@@ -47,11 +47,11 @@ class Totals:
 class Scheduler:
     """Only the engine thread calls it. A failure ends the requests that it touches, no others."""
 
-    def __init__(self, model: "Decoder", prefixes: Prefixes) -> None:
+    def __init__(self, model: "Decoder", prefixes: Prefixes, slots: int) -> None:
         self.jobs: list[Job] = []
         self.totals = Totals()
         self.speculator = Speculator()
-        self.pool = ContextPool(model, prefixes)
+        self.pool = ContextPool(model, prefixes, slots)
         self._model = model
         self._last_usage = TierCounters(), 0
 

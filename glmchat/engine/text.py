@@ -72,7 +72,7 @@ class ReplyText:
             self._feed_control(token)
 
     def end(self, reason: FinishReason) -> None:
-        """Release what was held back, but for half a character, which a stopped reply may finish."""
+        """Release what was held back. A cancelled reply may yet finish half a character."""
         if self._calls and self._call is not None:
             if reason == "stop":
                 self._end_call(self._calls, self._call)

@@ -190,7 +190,7 @@ class Engine:
     def _run(self, load: Callable[[], "Decoder"], loaded: Future[None]) -> None:
         def prepare() -> None:
             self._model = load()
-            self._scheduler = Scheduler(self._model, self._prefixes)
+            self._scheduler = Scheduler(self._model, self._prefixes, self._slots)
 
         try:
             _fulfil(loaded, prepare)

@@ -112,7 +112,7 @@ class TaggedCalls:
 
 
 class JsonCalls:
-    """An object with a name and arguments between two tags (Qwen), or a list after one (Granite)."""
+    """An object of name and arguments between two tags (Qwen), or a list after one (Granite)."""
 
     def __init__(self, language: Language, open: int, schemas: Mapping[str, Schema]) -> None:
         self._vocabulary, self._schemas = language.vocabulary, schemas

@@ -172,10 +172,8 @@ class ScriptedModel:
         cut = ids.index(closer) + 1 if closer in ids else 0
         marks = (at for at in reversed(range(len(tokens))) if tokens[at] in (opener, closer))
         mark = next(marks, None)
-        if mark is not None and tokens[mark] == opener:
-            part = ids[:cut] or [closer]
-        else:
-            part = ids[cut:]
+        is_reasoning = mark is not None and tokens[mark] == opener
+        part = (ids[:cut] or [closer]) if is_reasoning else ids[cut:]
         done = len(tokens) - (len(prompt) if mark is None else mark + 1)
         stop = controls.get("<|user|>", min(self.words.special_ids))
         return part[done] if 0 <= done < len(part) else stop

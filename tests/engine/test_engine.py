@@ -123,7 +123,7 @@ def test_after_a_stopped_reply_the_next_turn_equals_a_cold_run():
 
 def test_the_least_recently_used_context_is_closed_first():
     a, b, c = (letter * 100 for letter in "abc")
-    with scripted_engine(max_contexts=2) as (engine, _):
+    with scripted_engine() as (engine, _):
         reused = [run(engine, text).cached_tokens > 100 for text in (a, b, a, c, a, b)]
     assert reused == [False, False, True, False, True, False]
 

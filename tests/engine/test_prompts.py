@@ -96,7 +96,7 @@ def test_a_grown_history_is_what_a_real_template_would_render(real, name):
 
 
 def test_an_effort_that_the_template_would_replace_is_refused(tiny):
-    with pytest.raises(GlmchatError, match="no effort 'low'. Choose from: high, max"):
+    with pytest.raises(GlmchatError, match=r"no effort 'low'\. Choose from: high, max"):
         text(tiny, effort="low")
 
 

@@ -13,7 +13,7 @@ MARKERS = [f"<{slash}{tag}>" for tag in TAGS for slash in ("", "/")]
 
 
 def write_tokenizer(folder, template=None, pieces=(), special=SPECIAL, markers=MARKERS):
-    """Token n is byte n. `pieces` (bytes) follow as tokens that a model may write, then the rest."""
+    """Token n is byte n. `pieces` (bytes) follow, as tokens that only a model writes."""
     printable = [byte for byte in range(256) if chr(byte) in pre_tokenizers.ByteLevel.alphabet()]
     others = [byte for byte in range(256) if byte not in printable]
     letters = {byte: chr(byte) for byte in printable}
