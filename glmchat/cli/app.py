@@ -1,0 +1,40 @@
+"""`glmchat` with no command: the chat app."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from glmchat.cli.flags import Flags
+from glmchat.errors import GlmchatError
+from glmchat.options import AppOptions, ClientOptions, ModelOptions, ReplyOptions, ServerOptions
+
+
+def run(
+    model: ModelOptions,
+    reply: ReplyOptions,
+    client: ClientOptions,
+    look: AppOptions,
+    server: ServerOptions,
+    flags: Flags,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Reopen the latest conversation.")
+    ] = False,
+    session: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Open this conversation, or start it.")
+    ] = None,
+) -> None:
+    """Chat with mixture-of-experts models far larger than this machine.
+
+    With --port, the app also serves its model to OpenAI clients.
+    """
+    if resume and session is not None:
+        raise GlmchatError("--resume and --session each name a conversation. Give one of them.")
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise GlmchatError("The chat needs a terminal. In a script or a pipe, use `glmchat ask`.")
+
+    from glmchat.ui.app import run_app
+    from glmchat.ui.launch import Launch
+
+    serving = server if "port" in flags else None
+    raise typer.Exit(run_app(Launch(model, reply, client, look, serving, flags, session, resume)))

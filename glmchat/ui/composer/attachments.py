@@ -1,0 +1,41 @@
+"""Files inside a message. They come first, so that editing the question reuses their KV."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from glmchat.textfiles import read_text
+from glmchat.ui.figures import counted
+
+LARGEST_FILE = 1 << 20  # bytes
+
+_FILE = re.compile(r'<file name="([^\n]*)">\n(.*?)\n</file>(?:\n\n|\Z)', re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Attachment:
+    name: str
+    text: str
+
+    @classmethod
+    def read(cls, path: Path) -> "Attachment":
+        text = read_text(path, limit=LARGEST_FILE)
+        return cls(path.name.replace("\n", " "), text.removesuffix("\n"))
+
+    @property
+    def label(self) -> str:
+        return f"▤ {self.name} · {counted(len(self.text.splitlines()), 'line')}"
+
+
+def join_message(files: Sequence[Attachment], text: str) -> str:
+    parts = [f'<file name="{file.name}">\n{file.text}\n</file>' for file in files]
+    return "\n\n".join(filter(None, [*parts, text]))
+
+
+def split_message(message: str) -> tuple[list[Attachment], str]:
+    files, position = [], 0
+    while found := _FILE.match(message, position):
+        files.append(Attachment(*found.groups()))
+        position = found.end()
+    return files, message[position:]

@@ -1,0 +1,75 @@
+"""A text box in which Enter sends."""
+
+import os
+import shlex
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from textual import events
+from textual.app import SuspendNotSupported
+from textual.binding import Binding
+from textual.message import Message
+from textual.widgets import TextArea
+
+from glmchat.errors import GlmchatError
+from glmchat.textfiles import harmless, read_text
+
+
+class Editor(TextArea):
+    BINDINGS = [
+        Binding("enter", "submit", priority=True),
+        Binding("ctrl+j,shift+enter,alt+enter", "new_line", priority=True),
+    ]
+
+    @dataclass
+    class Submitted(Message):
+        text: str
+
+    def __init__(self, text: str = "", placeholder: str = "") -> None:
+        super().__init__(placeholder=placeholder, highlight_cursor_line=False)
+        self.cursor_blink = self.match_cursor_bracket = False
+        self._first_text = text
+
+    def on_mount(self) -> None:
+        self.put(self._first_text)
+
+    def put(self, text: str) -> None:
+        """Replace all the text, in a way that Ctrl+Z undoes."""
+        self.replace(harmless(text), (0, 0), self.document.end)
+        self.move_cursor(self.document.end)
+
+    def action_submit(self) -> None:
+        self.post_message(self.Submitted(self.text))
+
+    def action_new_line(self) -> None:
+        self._type("\n")
+
+    def on_paste(self, event: events.Paste) -> None:
+        event.prevent_default()
+        event.stop()
+        self._type(harmless(event.text.replace("\r\n", "\n").replace("\r", "\n")))
+
+    def _type(self, text: str) -> None:
+        self.move_cursor(self.replace(text, *self.selection).end_location)
+
+    def edit_outside(self) -> None:
+        command = os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi"
+        try:
+            with tempfile.TemporaryDirectory(prefix="glmchat-") as folder:
+                path = Path(folder, "message.md")
+                path.write_text(self.text, encoding="utf-8")
+                if status := self._run_in_terminal([*shlex.split(command), str(path)]):
+                    raise GlmchatError(f"{command} ended with status {status}; nothing changed.")
+                self.put(read_text(path).removesuffix("\n"))
+        except (OSError, ValueError, SuspendNotSupported) as error:
+            raise GlmchatError(f"Cannot run {command}: {error}. Set $EDITOR.") from None
+
+    def _run_in_terminal(self, command: list[str]) -> int:
+        with self.app.suspend():
+            try:
+                return subprocess.call(command)
+            except OSError as error:  # Textual would not resume if this left the block
+                failure = error
+        raise failure

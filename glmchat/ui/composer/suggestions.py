@@ -1,0 +1,99 @@
+"""What may follow the start of a slash command."""
+
+import os
+import re
+from dataclasses import dataclass
+from itertools import islice
+
+from glmchat.ui.actions import ACTIONS, key_label
+from glmchat.ui.canvas import Canvas
+from glmchat.ui.lines import BOLD, Line, fit, span, spread
+
+_COMMAND = re.compile(r"/([a-z]*)(?:\s+(.*))?", re.DOTALL)
+_MOST_SHOWN = 7
+_MOST_FILES = 5000  # looked at, so that a huge folder cannot hold up typing
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    text: str  # all of the composer's, once this is taken
+    label: str
+    summary: str = ""
+    key: str = ""
+    is_whole: bool = True  # so Enter may run it
+
+
+def parse_command(text: str) -> tuple[str, str] | None:
+    """Give a command's name and argument. A message may begin with a path such as /etc/hosts."""
+    found = _COMMAND.fullmatch(text)
+    return (found[1], (found[2] or "").strip()) if found else None
+
+
+def suggest(text: str) -> list[Suggestion]:
+    if (command := parse_command(text)) is None or "\n" in text:
+        return []
+    name, begun = command
+    if text == f"/{name}":
+        return [
+            Suggestion(
+                f"/{action.name}{' ' * action.needs_argument}",
+                action.usage,
+                action.summary,
+                key_label(action.key),
+                is_whole=not action.needs_argument,
+            )
+            for action in ACTIONS.values()
+            if action.name.startswith(name)
+        ]
+    if name == "attach":
+        return _paths(begun)
+    choices = ACTIONS[name].choices if name in ACTIONS else ()
+    return [Suggestion(f"/{name} {each}", each) for each in choices if each.startswith(begun)]
+
+
+def _paths(begun: str) -> list[Suggestion]:
+    folder, start = os.path.split(begun)
+    try:
+        with os.scandir(os.path.expanduser(folder) or ".") as entries:
+            names = [
+                entry.name + "/" * entry.is_dir()
+                for entry in islice(entries, _MOST_FILES)
+                if entry.name.startswith(start) and (start or not entry.name.startswith("."))
+            ]
+    except (OSError, ValueError):
+        return []
+    return [
+        Suggestion(f"/attach {os.path.join(folder, name)}", name, is_whole=not name.endswith("/"))
+        for name in sorted(names, key=lambda name: (name != start, name.casefold()))
+    ]
+
+
+class Suggestions(Canvas):
+    def __init__(self) -> None:
+        super().__init__()
+        self._offered: list[Suggestion] = []
+        self._at = 0
+
+    @property
+    def chosen(self) -> Suggestion | None:
+        return self._offered[self._at] if self._offered else None
+
+    def offer(self, suggestions: list[Suggestion]) -> None:
+        if suggestions != self._offered:
+            self._offered, self._at = suggestions, 0
+            self.display = bool(suggestions)
+            self.styles.height = min(len(suggestions), _MOST_SHOWN)
+            self.redraw()
+
+    def step(self, by: int) -> None:
+        self._at = (self._at + by) % len(self._offered)
+        self.redraw()
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        inks, first = self.inks, max(self._at - height + 1, 0)
+        lines = []
+        for each in self._offered[first : first + height]:
+            left = (span(f" {each.label:<17}", BOLD), span(each.summary, inks.muted))
+            line = spread(left, [span(f" {each.key} ", inks.muted)], width)
+            lines.append(fit(line, width, inks.selected if each is self.chosen else inks.raised))
+        return lines

@@ -1,0 +1,140 @@
+"""The message box, with its suggestions, history and attached files."""
+
+from dataclasses import dataclass
+
+from textual.binding import Binding
+from textual.content import Content
+from textual.message import Message
+
+from glmchat.options import suggestion
+from glmchat.textfiles import harmless
+from glmchat.ui.actions import ACTIONS, Wanted
+from glmchat.ui.composer.attachments import Attachment, join_message, split_message
+from glmchat.ui.composer.editor import Editor
+from glmchat.ui.composer.suggestions import Suggestions, parse_command, suggest
+
+
+class Composer(Editor):
+    BINDINGS = [Binding("tab", "complete")]
+
+    @dataclass
+    class Sent(Message):
+        text: str
+
+    def __init__(self, suggestions: Suggestions) -> None:
+        super().__init__(placeholder="Write a message, or / for commands")
+        self.border_subtitle = "Enter sends · Ctrl+J new line"
+        self._suggestions = suggestions
+        self._files: list[Attachment] = []
+        self._purpose = self._interrupted = ""
+        self._past: list[str] = []
+        self._steps_back = 0
+        self._unsent = ""  # what was being written when the history was entered
+
+    @property
+    def message(self) -> str:
+        return join_message(self._files, self.text if self.text.strip() else "")
+
+    def set_message(self, message: str, purpose: str = "") -> None:
+        self._files, text = split_message(message)
+        self._purpose = purpose
+        self.put(text)
+        self._show_title()
+
+    def give_back(self, message: str) -> None:
+        """Take back a message that was not sent, before whatever has been written since."""
+        files, text = split_message(message)
+        self._files = files + self._files
+        self.put("\n\n".join(filter(None, [text, self.text])))
+        self._show_title()
+
+    def begin(self, command: str) -> None:
+        """Start a command. What was being written comes back once it has run."""
+        self._interrupted = self.text
+        self.put(command)
+        self.focus()
+
+    def attach(self, file: Attachment) -> None:
+        self._files.append(file)
+        self._show_title()
+
+    def detach(self) -> None:
+        self._files = []
+        self._show_title()
+
+    def recall_from(self, messages: list[str]) -> None:
+        self._past, self._steps_back = messages, 0
+
+    def dismiss_suggestions(self) -> bool:
+        had_any = self._suggestions.chosen is not None
+        self._suggestions.offer([])
+        return had_any
+
+    def _show_title(self) -> None:
+        parts = filter(None, [self._purpose, *(file.label for file in self._files)])
+        self.border_title = Content(harmless("  ".join(parts))) or None
+
+    def on_text_area_changed(self) -> None:
+        self._suggestions.offer([] if self._is_recalling else suggest(self.text))
+
+    @property
+    def _is_recalling(self) -> bool:
+        return self._steps_back > 0 and self.text == self._recalled()
+
+    def _recalled(self) -> str:
+        return harmless(split_message(self._past[-self._steps_back])[1])
+
+    def action_complete(self) -> None:
+        if chosen := self._suggestions.chosen:
+            self.put(chosen.text)
+        else:
+            self.screen.focus_next()
+
+    def action_submit(self) -> None:
+        if chosen := self._suggestions.chosen:
+            is_fresh = chosen in suggest(self.text)  # keys can outrun the suggestions
+            if is_fresh and not chosen.is_whole:
+                self.put(chosen.text)
+                return
+            text = chosen.text if is_fresh else self.text
+        else:
+            text = self.text
+        if command := parse_command(text):
+            self._run(text, *command)
+        elif message := self.message:
+            self.recall_from([*self._past, message])
+            self.set_message("")
+            self.post_message(self.Sent(message))
+
+    def _run(self, text: str, name: str, argument: str) -> None:
+        if name in ACTIONS:
+            self.recall_from([*self._past, text])
+            self.put(self._interrupted)
+            self._interrupted = ""
+            self.post_message(Wanted(name, argument))
+        else:
+            advice = "To send it as a message, put a space before it."
+            problem = f"There is no command /{name}{suggestion(name, ACTIONS)}. {advice}"
+            self.notify(problem, severity="warning", markup=False)
+
+    def action_cursor_up(self, select: bool = False) -> None:
+        if select or not self._step(-1, self.navigator.is_first_wrapped_line(self.cursor_location)):
+            super().action_cursor_up(select)
+
+    def action_cursor_down(self, select: bool = False) -> None:
+        if select or not self._step(1, self.navigator.is_last_wrapped_line(self.cursor_location)):
+            super().action_cursor_down(select)
+
+    def _step(self, by: int, is_at_edge: bool) -> bool:
+        """Move through the suggestions or the history, if the cursor has nowhere else to go."""
+        if self._suggestions.chosen:
+            self._suggestions.step(by)
+            return True
+        steps_back = self._steps_back - by
+        if not (is_at_edge or self._is_recalling) or not 0 <= steps_back <= len(self._past):
+            return False
+        if not self._steps_back:
+            self._unsent = self.text
+        self._steps_back = steps_back
+        self.put(self._recalled() if steps_back else self._unsent)
+        return True

@@ -1,0 +1,215 @@
+"""Loading, switching and serving the model, and the settings that belong to it."""
+
+from dataclasses import asdict, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from glmchat import settings
+from glmchat.checkpoint.presets import find_preset, is_on_disk, local_path
+from glmchat.engine.messages import Request, Responder
+from glmchat.engine.opening import open_responder
+from glmchat.options import ClientOptions, ModelOptions, ReplyOptions, names_in
+from glmchat.progress import Notice, Progress
+from glmchat.ui.actions import Wanted
+from glmchat.ui.activity import Task
+from glmchat.ui.background import off_thread
+from glmchat.ui.handlers import Handler
+from glmchat.ui.host import Host, Superseded
+from glmchat.ui.open_chat import explain
+from glmchat.ui.panels.watcher import Watcher
+from glmchat.ui.screens.dialogs import Ask, Confirm
+from glmchat.ui.screens.models import ModelScreen
+from glmchat.ui.screens.settings import SettingsScreen
+from glmchat.units import format_size
+
+if TYPE_CHECKING:
+    from glmchat.server.hosting import BackgroundServer
+    from glmchat.ui.screens.chat import ChatScreen
+
+_ASK_BEFORE_BYTES = 10 << 30
+
+
+class Models(Handler):
+    def __init__(self, screen: "ChatScreen") -> None:
+        super().__init__(screen)
+        self.responder: Responder | None = None
+        self.task: Task | None = None
+        self._host = Host()
+        self._watcher: Watcher | None = None
+        self._server: BackgroundServer | None = None
+        self._remote_model: str | None = self.launch.flags.get("model")
+
+    @property
+    def description(self) -> tuple[str, str]:
+        """The model's name, and what else there is to say of it."""
+        info = self.screen.seen.info
+        if info is None:
+            name = self.launch.client.connect or self.launch.model.model
+            return (_short(name), " · loading") if self.task else ("no model", " · F9 chooses one")
+        details = [
+            "small demo model" if info.name == "starter" else "",
+            {"cpu": "CPU", "cuda": "GPU"}.get(info.device, info.device),
+            f"serving {self._server.url}" if self._server else "",
+        ]
+        return _short(info.name), "".join(f" · {detail}" for detail in details if detail)
+
+    async def start(self) -> None:
+        launch = self.launch
+        if launch.server:
+            self.screen.run_worker(self._serve())
+        if launch.responder:
+            self._use(launch.responder)
+        elif launch.client.connect or not await off_thread(self._needs_download):
+            self._load()
+        else:
+            await self._choose(is_first_run=True)
+
+    async def offer_if_none(self) -> None:
+        if self.responder or self.task:
+            return
+        if self.launch.client.connect:
+            self._load()
+        else:
+            await self._choose()
+
+    def look_now(self) -> None:
+        if self._watcher:
+            self._watcher.look_now()
+
+    def stop(self) -> None:
+        self._host.abandon()
+        if self._watcher:
+            self._watcher.stop()
+
+    def close(self) -> None:
+        """Blocks."""
+        if self._server:
+            self._server.close()
+        self._host.close()
+
+    async def do_model(self, wanted: Wanted) -> None:
+        if url := self.launch.client.connect:
+            how = f"The name of a model that {url} serves; empty for its first."
+            name = wanted.argument or await self.ask(Ask("Model", how, self._remote_model or ""))
+            if name is not None:
+                self._remote_model = name or None
+                self._load()
+        elif wanted.argument:
+            await self._switch(wanted.argument)
+        else:
+            await self._choose()
+
+    async def do_settings(self, _: Wanted) -> None:
+        launch = self.launch
+        groups = (self.screen.current.chat.options, launch.model, launch.client)
+        values = {name: value for group in groups for name, value in asdict(group).items()}
+        if not (changes := await self.ask(SettingsScreen(values))):
+            return
+        if reply := _of(ReplyOptions, changes):
+            await self.screen.switches.configure(**reply)
+        if len(reply) < len(changes):
+            launch.model = replace(launch.model, **_of(ModelOptions, changes))
+            launch.client = replace(launch.client, **_of(ClientOptions, changes))
+            if self.responder or self.task or not await off_thread(self._needs_download):
+                self._load()
+        await off_thread(lambda: settings.save(changes))
+        self.tell("The settings are saved.")
+
+    def _needs_download(self) -> bool:
+        return bool(find_preset(self.launch.model.model)) and not is_on_disk(
+            self.launch.model.model
+        )
+
+    async def _choose(self, *, is_first_run: bool = False) -> None:
+        choices = ModelScreen(self.launch.model, bool(self.responder), is_first_run)
+        if name := await self.ask(choices):
+            await self._switch(name)
+
+    async def _switch(self, name: str) -> None:
+        preset = find_preset(name)
+        if preset and preset.download_bytes > _ASK_BEFORE_BYTES and not is_on_disk(name):
+            size = format_size(preset.download_bytes)
+            question = f"{preset.label} is a download of {size} from {preset.repo}. Start it?"
+            if not await self.ask(Confirm("Download", question, "download")):
+                return
+        self.launch.model = replace(self.launch.model, model=name)
+        self._load(is_chosen=True)
+
+    def _load(self, *, is_chosen: bool = False) -> None:
+        self._use(None)
+        self.task = Task("Connecting" if self.launch.client.connect else "Loading")
+        self.screen.run_worker(self._finish_loading(self.task, is_chosen))
+
+    async def _finish_loading(self, task: Task, is_chosen: bool) -> None:
+        launch = self.launch
+
+        def report(event: Progress | Notice) -> None:
+            if isinstance(event, Progress):
+                task.report(event)
+            else:
+                self.screen.call_later(lambda: self.screen.current.note(event.text))
+
+        slots = launch.server.slots if launch.server else 1
+        opener = partial(
+            open_responder,
+            launch.model,
+            launch.client,
+            slots=slots,
+            remote_model=self._remote_model,
+        )
+        try:
+            self._use(await off_thread(lambda: self._host.load(opener, report)))
+            if is_chosen:
+                await off_thread(lambda: settings.save({"model": _lasting(launch.model.model)}))
+        except Superseded:
+            pass
+        except Exception as error:
+            if self.task is task:
+                self.screen.current.note(explain(error), "error")
+        if self.task is task:
+            self.task = None
+            for chat in [] if self.responder else self.screen.conversations.open.values():
+                chat.stop()
+        self.screen.show_state()
+
+    def _use(self, responder: Responder | None) -> None:
+        screen, self.responder = self.screen, responder
+        if self._watcher:
+            self._watcher.stop()
+        self._watcher = responder and Watcher(responder, screen.post_message)
+        screen.seen.reset(responder.info if responder else None)
+        screen.panels.redraw()
+        screen.ticker.redraw()
+        for chat in screen.conversations.open.values():
+            if chat.reply:
+                chat.stop()
+            chat.use(responder)
+
+    async def _serve(self) -> None:
+        try:
+            self._server = await off_thread(self._start_server)
+        except Exception as error:
+            self.screen.current.note(explain(error), "error")
+        self.screen.show_state()
+
+    def _start_server(self) -> "BackgroundServer":
+        from glmchat.server.hosting import BackgroundServer
+
+        assert self.launch.server
+        defaults = Request(kv_folder=self.screen.library.requests_folder())
+        key = self.launch.client.api_key
+        return BackgroundServer(lambda: self.responder, self.launch.server, key, defaults)
+
+
+def _of(group: type, values: dict[str, Any]) -> dict[str, Any]:
+    return {name: values[name] for name in names_in(group) if name in values}
+
+
+def _short(name: str) -> str:
+    return name if "://" in name else name.rstrip("/").rpartition("/")[2]
+
+
+def _lasting(model: str) -> str:
+    """Name a folder so that it is found from any other."""
+    path = local_path(model)
+    return str(path) if not find_preset(model) and path.is_dir() else model

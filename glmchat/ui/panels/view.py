@@ -1,0 +1,96 @@
+"""The column of panels."""
+
+from rich.segment import Segment
+
+from glmchat.engine.messages import ExpertMap, ModelInfo
+from glmchat.ui.canvas import Canvas
+from glmchat.ui.figures import number, percent, sparkline
+from glmchat.ui.lines import BOLD, PLAIN, Line, button, paragraph, span, spread, width_of
+from glmchat.ui.panels.expert_map import ExpertPicture
+from glmchat.ui.panels.gauges import Gauges, has_gpu
+from glmchat.ui.panels.readings import Readings
+from glmchat.ui.panels.watcher import Observed
+
+
+class Observations:
+    """What is known of the engine that is loaded now."""
+
+    def __init__(self) -> None:
+        self.reset(None)
+
+    def reset(self, info: ModelInfo | None) -> None:
+        self.info, self.readings = info, Readings()
+        self.picture: ExpertPicture | None = None
+        self.advice: str | None = None
+        self._experts: ExpertMap | None = None
+
+    def add(self, observed: Observed) -> None:
+        self.readings.add(observed.sample)
+        self.picture = observed.experts and ExpertPicture(observed.experts, self._experts)
+        self._experts, self.advice = observed.experts, observed.advice
+
+
+class MapPanel(Canvas):
+    def __init__(self, seen: Observations) -> None:
+        super().__init__()
+        self.seen = seen
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        return self._map(width, height, button("Esc", self.inks.muted, "map")) or self._nothing(
+            width
+        )
+
+    def _map(self, width: int, height: int, corner: Segment) -> list[Line]:
+        advice = paragraph(self.seen.advice, width) if self.seen.advice else []
+        picture, rows = self.seen.picture, height - len(advice) - 1
+        if picture is None or rows < 4:
+            return advice
+        layers, experts = picture.tiers.shape
+        title = (span("Experts", BOLD), span(f"  {layers} layers of {experts}", self.inks.muted))
+        lines = [spread(title, [corner], width), *picture.lines(width, rows, self.inks)]
+        return [*lines, *[()] * (len(lines) + len(advice) < height), *advice]
+
+    def _nothing(self, width: int) -> list[Line]:
+        is_remote = self.seen.info is not None and self.seen.info.device == "remote"
+        why = "This server does not report its engine." if is_remote else "No model is loaded yet."
+        return paragraph(why, width, self.inks.muted)
+
+
+class Panels(MapPanel):
+    def draw(self, width: int, height: int) -> list[Line]:
+        now, info = self.seen.readings.latest, self.seen.info
+        if now is None or info is None:
+            return [(), *self._nothing(width)]
+        gauges = Gauges(self.seen.readings, info, width, self.inks)
+        speeds, memory = gauges.speeds(now), gauges.memory(now)
+        lines = [*[()] * (height > 30), *speeds, (), *memory, ()]
+        return lines + self._map(width, height - len(lines), button("F8", self.inks.muted, "map"))
+
+
+class Ticker(Canvas):
+    """The main figures in one line, for when the panels are hidden."""
+
+    def __init__(self, seen: Observations) -> None:
+        super().__init__()
+        self.seen = seen
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        read, inks = self.seen.readings, self.inks
+        if read.latest is None or read.speed.value is None:
+            return []
+        disk, ram, vram = inks.tiers
+        is_gpu = has_gpu(read.latest)
+        figures = [
+            *[("VRAM", percent(read.vram_hits.value), vram)] * is_gpu,
+            ("RAM", percent(read.ram_hits.value), ram),
+            ("disk", percent(read.disk_reads.value), disk),
+            ("fetch", f"{number(read.fetch_ms.value)} ms", PLAIN),
+            ("GPU idle", percent(read.gpu_idle.value), PLAIN)
+            if is_gpu
+            else ("waiting", percent(read.waiting.value), PLAIN),
+        ]
+        line = [span(f" {number(read.speed.value)}", BOLD), span(" tok/s", inks.muted)]
+        for name, value, ink in figures:
+            line += [span(f"  {name} ", inks.muted), span(value, ink)]
+        trend = sparkline(read.speed.history, min(width - width_of(line) - 2, 12))
+        return [spread((), (span(trend, inks.accent), *line, span(" ")), width)]

@@ -1,0 +1,163 @@
+"""The saved conversations, and the search over them."""
+
+import asyncio
+from datetime import datetime
+
+from textual import events, work
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import Vertical
+from textual.widgets import Input, Static
+
+from glmchat.errors import GlmchatError
+from glmchat.store.conversation import Conversation
+from glmchat.store.library import Library, Summary
+from glmchat.ui.actions import Wanted
+from glmchat.ui.background import off_thread
+from glmchat.ui.canvas import Canvas
+from glmchat.ui.figures import counted
+from glmchat.ui.lines import BOLD, PLAIN, Line, fit, paragraph, span
+
+_ROWS = 3  # for each conversation
+_TYPING_PAUSE_S = 0.15
+
+
+class ChatList(Canvas, can_focus=True):
+    BINDINGS = [
+        Binding("up", "step(-1)"),
+        Binding("down", "step(1)"),
+        Binding("pageup", "step(-8)"),
+        Binding("pagedown", "step(8)"),
+        Binding("enter", "open"),
+        Binding("r", "open('rename')"),
+        Binding("b", "open('branch')"),
+        Binding("x", "open('export')"),
+        Binding("d,delete", "delete"),
+    ]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.summaries: list[Summary] = []
+        self.current = ""
+        self.when_empty = ""
+        self._at = self._first = 0
+
+    def action_step(self, by: int) -> None:
+        self._at = max(min(self._at + by, len(self.summaries) - 1), 0)
+        self.redraw()
+
+    def point_at(self, name: str) -> None:
+        self._at = next((at for at, each in enumerate(self.summaries) if each.name == name), 0)
+        self.redraw()
+
+    def action_open(self, then: str = "") -> None:
+        if self.summaries:
+            self.post_message(Wanted("open", self.summaries[self._at].name, then=then))
+
+    def action_delete(self) -> None:
+        if self.summaries:
+            self.post_message(Wanted("delete", self.summaries[self._at].name))
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        inks, shown = self.inks, max((height + 1) // _ROWS, 1)
+        if not self.summaries:
+            return [(span("  "), *row) for row in paragraph(self.when_empty, width - 3, inks.muted)]
+        self._first = max(min(self._first, self._at), self._at - shown + 1)
+        is_active = self.parent is not None and self.parent.has_focus_within  # type: ignore[attr-defined]
+        lines: list[Line] = []
+        for at, each in list(enumerate(self.summaries))[self._first : self._first + shown]:
+            is_current = each.name == self.current
+            mark = span("▌ " if is_current else "  ", inks.accent)
+            title = span(title_of(each.title) or each.name, BOLD if is_current else PLAIN)
+            about = f"{_when(each.updated)} · {counted(each.messages, 'message')}"
+            facts = (
+                span("cannot be opened", inks.error) if each.problem else span(about, inks.muted)
+            )
+            ground = inks.selected if is_active and at == self._at else PLAIN
+            for part in (title, facts):
+                lines.append(fit(fit((mark, part), width - 1), width, ground))
+            lines.append(())
+        return lines
+
+    def on_click(self, event: events.Click) -> None:
+        if (at := self._first + event.y // _ROWS) < len(self.summaries):
+            self._at = at
+            self.action_open()
+
+    def on_mouse_scroll_up(self) -> None:
+        self.action_step(-1)
+
+    def on_mouse_scroll_down(self) -> None:
+        self.action_step(1)
+
+
+class Sidebar(Vertical):
+    BINDINGS = [Binding("up", "step(-1)"), Binding("down", "step(1)")]
+
+    def __init__(self, library: Library) -> None:
+        super().__init__()
+        self._library = library
+        self.chats = ChatList()
+        self.search = Input(placeholder="Search (Ctrl+F)", compact=True)
+        self.search.cursor_blink = False
+        self._keys = Static(id="chat-keys")
+
+    def compose(self) -> ComposeResult:
+        yield from (self.search, self.chats, self._keys)
+
+    def mark(self, conversation: Conversation, *, is_current: bool = True) -> None:
+        """Bring one entry up to date, without reading them all again."""
+        chats, header = self.chats, conversation.header
+        chats.current = conversation.name if is_current else chats.current
+        others = [each for each in chats.summaries if each.name != conversation.name]
+        if header.length and (len(others) < len(chats.summaries) or not self.search.value):
+            entry = Summary(conversation.name, conversation.title, header.updated, header.length)
+            chats.summaries = sorted([entry, *others], key=lambda each: each.updated, reverse=True)
+        chats.redraw()
+
+    @work(exclusive=True)
+    async def reload(self, pause: float = 0) -> None:
+        await asyncio.sleep(pause)
+        words = self.search.value
+        try:
+            self.chats.summaries = await off_thread(lambda: self._library.summaries(words))
+            self.chats.when_empty = "Nothing matches." if words else "No conversations yet."
+        except GlmchatError as error:
+            self.chats.summaries, self.chats.when_empty = [], str(error)
+        self.chats.point_at("" if words else self.chats.current)
+
+    def action_step(self, by: int) -> None:
+        self.chats.action_step(by)
+
+    def on_show(self) -> None:
+        self.reload()
+
+    def on_input_changed(self) -> None:
+        self.reload(_TYPING_PAUSE_S)
+
+    def on_input_submitted(self) -> None:
+        self.chats.action_open()
+
+    def on_descendant_focus(self) -> None:
+        self._show_keys()
+
+    def on_descendant_blur(self) -> None:
+        self._show_keys()
+
+    def _show_keys(self) -> None:
+        keys = "r rename    b branch\nx export    d delete" if self.chats.has_focus else ""
+        self._keys.update(keys)
+        self.chats.redraw()
+
+
+def title_of(opening: str) -> str:
+    """An untitled conversation goes by its first words, which may be those of an attachment."""
+    name, is_file, _ = opening.removeprefix('<file name="').partition('">')
+    return name if is_file and opening.startswith("<file") else opening
+
+
+def _when(moment: datetime) -> str:
+    local, now = moment.astimezone(), datetime.now()
+    if local.date() == now.date():
+        return f"{local:%H:%M}"
+    return f"{local.day} {local:%b}" + f" {local.year}" * (local.year != now.year)

@@ -1,0 +1,148 @@
+"""Colours: a Textual theme for the stylesheet, and matching inks for the lines we draw."""
+
+from dataclasses import dataclass
+
+from rich.style import Style
+from textual.theme import BUILTIN_THEMES, Theme
+
+
+@dataclass(frozen=True, eq=False)
+class Inks:
+    has_colour: bool
+    muted: Style
+    faint: Style
+    accent: Style
+    good: Style
+    warning: Style
+    error: Style
+    raised: Style  # the ground of code and of the user's messages
+    selected: Style
+    keyword: Style
+    name: Style
+    string: Style
+    number: Style
+    tiers: tuple[Style, ...]  # by Tier
+    heat: tuple[tuple[str, ...], ...] = ()  # by Tier: at rest, then ever more often fired
+
+
+def _coloured(name: str, *, dark: bool, heat: tuple[tuple[str, ...], ...], **hues: str) -> Theme:
+    ink = {role: Style(color=hue) for role, hue in hues.items()}
+    INKS[name] = Inks(
+        has_colour=True,
+        muted=ink["muted"],
+        faint=ink["faint"],
+        accent=ink["accent"],
+        good=ink["green"],
+        warning=ink["amber"],
+        error=ink["red"],
+        raised=Style(bgcolor=hues["raised"]),
+        selected=Style(color=hues["text"], bgcolor=hues["selected"]),
+        keyword=ink["violet"],
+        name=ink["blue"],
+        string=ink["green"],
+        number=ink["amber"],
+        tiers=(ink["amber"], ink["blue"], ink["green"]),
+        heat=heat,
+    )
+    return Theme(
+        name=name,
+        dark=dark,
+        primary=hues["accent"],
+        accent=hues["accent"],
+        secondary=hues["blue"],
+        success=hues["green"],
+        warning=hues["amber"],
+        error=hues["red"],
+        foreground=hues["text"],
+        background=hues["ground"],
+        surface=hues["side"],
+        panel=hues["raised"],
+        variables={
+            "muted": hues["muted"],
+            "faint": hues["faint"],
+            "border": hues["accent"],
+            "border-blurred": hues["faint"],
+            "block-cursor-background": hues["selected"],
+            "block-cursor-foreground": hues["text"],
+            "block-cursor-blurred-background": hues["raised"],
+            "block-cursor-text-style": "none",
+            "input-selection-background": hues["selected"],
+            "scrollbar": hues["faint"],
+            "scrollbar-background": hues["side"],
+        },
+    )
+
+
+def _plain(name: str) -> Theme:
+    """For NO_COLOR: the terminal's own two colours, with weight and glyphs for the rest."""
+    none, dim, bold = Style(), Style(dim=True), Style(bold=True)
+    INKS[name] = Inks(
+        has_colour=False,
+        muted=dim,
+        faint=dim,
+        accent=bold,
+        good=none,
+        warning=bold,
+        error=bold,
+        raised=none,
+        selected=Style(reverse=True),
+        keyword=bold,
+        name=none,
+        string=none,
+        number=none,
+        tiers=(none, none, none),
+    )
+    ansi = BUILTIN_THEMES["ansi-dark"]
+    own = {"muted": "ansi_default", "faint": "ansi_default", "block-cursor-text-style": "reverse"}
+    own["input-cursor-text-style"] = "reverse"
+    return Theme(**{**vars(ansi), "name": name, "variables": ansi.variables | own})
+
+
+INKS: dict[str, Inks] = {}
+THEMES = (
+    _coloured(
+        "dark",
+        dark=True,
+        ground="#15171e",
+        side="#1b1e27",
+        raised="#242835",
+        selected="#39405c",
+        text="#d8dce8",
+        muted="#8b93ab",
+        faint="#454c63",
+        accent="#a99bff",
+        violet="#c9a0f5",
+        blue="#6cb2f7",
+        green="#74d6a0",
+        amber="#f0b262",
+        red="#f58089",
+        heat=(
+            ("#3d3024", "#7a582d", "#c78b3c", "#ffd08a"),
+            ("#233f66", "#31609b", "#4f93dd", "#b4dcff"),
+            ("#225a45", "#2f805d", "#49b883", "#b5ffd6"),
+        ),
+    ),
+    _coloured(
+        "light",
+        dark=False,
+        ground="#fcfbf9",
+        side="#f3f1ed",
+        raised="#eae7e2",
+        selected="#d5cef7",
+        text="#272a35",
+        muted="#636878",
+        faint="#b9b8bd",
+        accent="#5b44d0",
+        violet="#8a35b8",
+        blue="#1761b8",
+        green="#137547",
+        amber="#a05a00",
+        red="#c0283a",
+        heat=(
+            ("#f0dfc2", "#e8bd79", "#d28c26", "#964f00"),
+            ("#b9d5f3", "#8ab7ea", "#4a8cd8", "#0f4c96"),
+            ("#97d6b4", "#66bf90", "#319b66", "#0a5732"),
+        ),
+    ),
+    _plain("plain"),
+)

@@ -1,0 +1,26 @@
+"""What an empty conversation shows."""
+
+from glmchat.ui.actions import ACTIONS, key_label
+from glmchat.ui.lines import BOLD, Line, button, centred, fit, span
+from glmchat.ui.theme import Inks
+
+_WORDMARK = (
+    "┏━╸╻  ┏┳┓┏━╸╻ ╻┏━┓╺┳╸",
+    "┃╺┓┃  ┃┃┃┃  ┣━┫┣━┫ ┃ ",
+    "┗━┛┗━╸╹ ╹┗━╸╹ ╹╹ ╹ ╹ ",
+)
+_HINTS = {
+    "attach": "add a file to a message",
+    "search": "find a conversation",
+    "model": "choose a model",
+    "help": "all keys and commands",
+}
+
+
+def welcome(width: int, height: int, inks: Inks) -> list[Line]:
+    lines: list[Line] = [(span(row, inks.accent),) for row in _WORDMARK]
+    lines += [(span("Large models on a small machine", inks.muted),), ()]
+    for name, hint in _HINTS.items():
+        way = key_label(ACTIONS[name].key) or f"/{name}"
+        lines.append(fit((button(way.ljust(9), BOLD, name), span(hint, inks.muted)), 32))
+    return [*[()] * ((height - len(lines)) // 2), *(centred(line, width) for line in lines)]

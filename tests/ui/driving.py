@@ -1,0 +1,73 @@
+"""Runs the app headless, and reads its screen."""
+
+import asyncio
+import contextlib
+import time
+
+from textual import events
+
+from glmchat.ui.app import ChatApp
+from glmchat.ui.launch import Launch
+
+
+class User:
+    def __init__(self, pilot):
+        self.pilot, self.app, self.main = pilot, pilot.app, pilot.app.main
+
+    @property
+    def screen(self):
+        return "\n".join(strip.text for strip in self.app.screen._compositor.render_strips())
+
+    @property
+    def turns(self):
+        return [turn.content for turn in self.main.current.conversation.turns]
+
+    async def press(self, *keys):
+        """Pilot.press waits for the process to be idle, which a running engine never is."""
+        for key in keys:
+            self.app.post_message(events.Key(key, key if len(key) == 1 else None))
+            await self.settle()
+
+    async def paste(self, text):
+        self.app.post_message(events.Paste(text))
+        await self.settle()
+
+    async def enter(self, text):
+        await self.paste(text)
+        await self.press("enter")
+
+    async def ask(self, text):
+        """Send a message and wait for the end of its reply."""
+        count = len(self.turns)
+        await self.enter(text)
+        await self.until(lambda: len(self.turns) > count and not self.main.current.task)
+
+    async def click(self, text):
+        await self.sees(text)
+        y, row = [(y, row) for y, row in enumerate(self.screen.split("\n")) if text in row][-1]
+        await self.pilot.click(offset=(row.index(text), y))
+
+    async def sees(self, text):
+        await self.until(lambda: text in self.screen)
+
+    async def until(self, is_so, timeout=20):
+        deadline = time.monotonic() + timeout
+        while not is_so():
+            assert time.monotonic() < deadline, f"It never happened. The screen:\n{self.screen}"
+            await asyncio.sleep(0.02)
+        await self.settle()
+
+    async def settle(self):
+        await self.pilot.pause(0.005)
+
+
+@contextlib.asynccontextmanager
+async def using(responder=None, size=(80, 24), **launch):
+    app = ChatApp(Launch(responder=responder, **launch))
+    try:
+        async with app.run_test(size=size, notifications=True) as pilot:
+            user = User(pilot)
+            await user.until(lambda: responder is None or app.main.models.responder)
+            yield user
+    finally:
+        app.main.models.close()
