@@ -1,12 +1,13 @@
 """numba, with its cache kept where it stays valid."""
 
+import contextlib
 import functools
 import hashlib
 import os
 import platform
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,24 +18,36 @@ from glmchat import paths
 
 _ROOT = Path(__file__).parents[2]
 _IMPORT = re.compile(r"^from (glmchat[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
-_numba_config = threading.Lock()
+_numba_config = threading.RLock()
 
 
 def native(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     """Compile a function with numba, releasing the GIL unless told otherwise, and cache it."""
 
     def decorate(function: Callable[..., Any]) -> Any:
-        folder = cache_folder(function.__module__)
-        defaults = {"nogil": True, "cache": folder is not None, "error_model": "numpy"}
-        # numba settles where a function is cached as it is decorated.
-        with _numba_config:
-            before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder or "")
-            try:
-                return numba.njit(**{**defaults, **options})(function)
-            finally:
-                numba.config.CACHE_DIR = before
+        with _cached(function) as is_cached:
+            defaults = {"nogil": True, "cache": is_cached, "error_model": "numpy"}
+            return numba.njit(**{**defaults, **options})(function)
 
     return decorate
+
+
+def callback(function: Callable[..., Any], signature: str) -> Any:
+    """Compile a function now, or load it, for native code to call at its `.address`."""
+    with _cached(function) as is_cached:
+        return numba.cfunc(signature, cache=is_cached, error_model="numpy")(function)
+
+
+@contextlib.contextmanager
+def _cached(function: Callable[..., Any]) -> Iterator[bool]:
+    """numba settles where a function is cached as it is decorated."""
+    folder = cache_folder(function.__module__)
+    with _numba_config:
+        before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder or "")
+        try:
+            yield folder is not None
+        finally:
+            numba.config.CACHE_DIR = before
 
 
 @functools.cache

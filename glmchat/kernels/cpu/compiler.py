@@ -1,0 +1,114 @@
+"""Turns a kernel into machine code for one set of shapes, once, and keeps it on disk."""
+
+import contextlib
+import functools
+import hashlib
+import inspect
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, get_args
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from glmchat.kernels.cpu.targets import Target
+from glmchat.kernels.cpu.values import F32, F64, I8, I32, I64, Pointer, Value
+from glmchat.kernels.jit import cache_folder
+
+# A kernel's positional parameters arrive when it runs, as 64-bit words of these types. Its
+# keyword-only parameters are constants that the code is compiled for.
+Bytes = Annotated[Pointer, I8]
+Ints = Annotated[Pointer, I32]
+Words = Annotated[Pointer, I64]
+Floats = Annotated[Pointer, F32]
+Integer = Annotated[Value, I64]
+Real = Annotated[Value, F32]
+
+Kernel = Callable[..., None]
+
+_DIGEST_BYTES = 32
+_compiling = threading.Lock()
+
+
+@functools.cache
+def kernel_address(kernel: Kernel, target: Target, **constants: Any) -> int:
+    """Return the address of `void (arguments, first task, last task, thread)`."""
+    key = repr((target, sorted(constants.items())))
+    name = f"{kernel.__name__}_{hashlib.sha256(key.encode()).hexdigest()[:20]}"
+    with _compiling:
+        engine, folder = _engine(target), cache_folder(kernel.__module__)
+        if address := engine.get_function_address(name):
+            return address
+        code = _read(folder / name) if folder else None
+        if code is None:
+            code = compile_kernel(kernel, target, name, **constants)
+            if folder:
+                _write(folder / name, code)
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        return engine.get_function_address(name)
+
+
+def compile_kernel(kernel: Kernel, target: Target, name: str, **constants: Any) -> bytes:
+    """Return an object file that defines `name`."""
+    module = ir.Module()
+    module.triple = target.triple
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * 4), name)
+    function.attributes.add("nounwind")
+    cpu = target.lowering(function)
+    parameters = list(inspect.signature(kernel).parameters.values())[1:]
+    types = [get_args(one.annotation) for one in parameters if one.kind is not one.KEYWORD_ONLY]
+    arguments = [_argument(cpu.arguments[index], *kind) for index, kind in enumerate(types)]
+    kernel(cpu, *arguments, **constants)
+    cpu.finish()
+
+    with _machine(target) as machine, llvm.create_context() as context:
+        with llvm.parse_assembly(str(module), context) as parsed:
+            parsed.data_layout = str(machine.target_data)
+            parsed.verify()
+            _optimize(parsed, machine)
+            return machine.emit_object(parsed)
+
+
+def _argument(word: Value, holder: type, kind: ir.Type) -> Value | Pointer:
+    if holder is Pointer:
+        return Pointer.at(word, kind)
+    return word.view(F64).to(F32) if kind == F32 else word
+
+
+def _optimize(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+
+
+def _machine(target: Target) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    family = llvm.Target.from_triple(target.triple)
+    return family.create_target_machine(target.processor, target.features, jit=True)
+
+
+@functools.cache
+def _engine(target: Target) -> llvm.ExecutionEngine:
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
+
+
+def _read(path: Path) -> bytes | None:
+    """Damaged code would crash the process, so each file starts with a digest of the rest."""
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    digest, code = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+    return code if hashlib.sha256(code).digest() == digest else None
+
+
+def _write(path: Path, code: bytes) -> None:
+    unfinished = path.with_suffix(f".{os.getpid()}")
+    with contextlib.suppress(OSError):  # a full disk costs only another compilation
+        unfinished.write_bytes(hashlib.sha256(code).digest() + code)
+        unfinished.replace(path)

@@ -1,0 +1,84 @@
+"""The vocabulary's lowering for each instruction set, and the choice among them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from glmchat.kernels.cpu.values import F32, I8, I16, I32, Value
+from glmchat.kernels.cpu.vocabulary import Cpu
+from glmchat.kernels.jit import host_features
+
+
+class Avx2(Cpu):
+    lanes = 8
+
+    def look_up(self, table: Sequence[int], nibbles: Value) -> Value:
+        entries = self.vector([*table] * 2, I8)
+        return self.call("llvm.x86.avx2.pshuf.b", nibbles.raw.type, entries, nibbles)
+
+    def small_dot(self, total: Value, weights: Value, x: Value) -> Value:
+        pairs = self.call("llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), weights, x)
+        ones = self.vector([1] * 16, I16)
+        return total + self.call("llvm.x86.avx2.pmadd.wd", total.raw.type, pairs, ones)
+
+    def signed_dot(self, total: Value, weights: Value, x: Value) -> Value:
+        # Biased weights would saturate the 16-bit pairs, so their signs move to x.
+        signed = self.call("llvm.x86.avx2.psign.b", x.raw.type, x, weights)
+        return self.small_dot(total, (weights < 0).choose(0 - weights, weights), signed)
+
+
+class Avx512Vnni(Cpu):
+    lanes = 16
+    registers = 32
+    byte_bias = 128
+
+    def look_up(self, table: Sequence[int], nibbles: Value) -> Value:
+        entries = self.vector([*table] * 4, I8)
+        return self.call("llvm.x86.avx512.pshuf.b.512", nibbles.raw.type, entries, nibbles)
+
+    def small_dot(self, total: Value, weights: Value, x: Value) -> Value:
+        name = "llvm.x86.avx512.vpdpbusd.512"
+        return self.call(name, total.raw.type, total, weights.view(I32), x.view(I32))
+
+    def signed_dot(self, total: Value, weights: Value, x: Value) -> Value:
+        return self.small_dot(total, weights ^ -128, x)
+
+
+class WithoutHalves(Cpu):
+    """Plain LLVM where float16 would need a library call, as on x86 before F16C."""
+
+    def widen_halves(self, bits: Value) -> Value:
+        wide = bits.to(I32)
+        size = ((wide & 0x7FFF) << 13).view(F32) * 2.0**112
+        return (size.view(I32) | (wide & -(1 << 31))).view(F32)
+
+    def narrow_to_halves(self, x: Value) -> Value:
+        size = ((x.view(I32) & 0x7FFFFFFF).view(F32) * 2.0**-112).view(I32)
+        rounded = (size + 0xFFF + ((size >> 13) & 1)) >> 13
+        return (rounded | ((x.view(I32) >> 16) & 0x8000)).to(I16)
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    lowering: type[Cpu]
+    triple: str
+    processor: str
+    features: str = ""
+
+
+def host_targets() -> list[Target]:
+    """Return the targets that this processor can run, fastest first."""
+    triple, processor = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    features = host_features()
+    if not triple.startswith("x86_64"):
+        return [Target("portable", Cpu, triple, processor, features)]
+    present = {name[1:] for name in features.split(",") if name.startswith("+")}
+    targets = []
+    if present >= {"avx512bw", "avx512vl", "avx512vnni"}:
+        targets.append(Target("avx512-vnni", Avx512Vnni, triple, processor, features))
+    if present >= {"avx2", "fma", "f16c"}:
+        targets.append(Target("avx2", Avx2, triple, "x86-64-v3"))
+    return [*targets, Target("portable", WithoutHalves, triple, "x86-64")]
