@@ -14,6 +14,7 @@ from glmchat.checkpoint.files import appearing_whole
 from glmchat.checkpoint.layout import Conversion, Copy, Job, Shard
 from glmchat.checkpoint.reading import read_extent, read_stored, stored_rows
 from glmchat.errors import GlmchatError
+from glmchat.kernels.cpu.cores import default_threads
 from glmchat.kernels.formats import Format, HostMatrix
 from glmchat.kernels.quantize import decode, quantize, row_slabs
 
@@ -40,8 +41,7 @@ def verify_shard(shard: Shard, folder: Path, advance: Advance) -> float:
 
 
 def _on_all_cores(work: Callable[[Job, int], T], shard: Shard, advance: Advance) -> list[T]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    pool = ThreadPoolExecutor(min(cores or 1, _MOST_THREADS))
+    pool = ThreadPoolExecutor(min(default_threads(), _MOST_THREADS))
     try:
         futures = [pool.submit(work, *placed) for placed in shard.placed_jobs()]
         advance(len(shard.header))

@@ -40,9 +40,12 @@ def write_whole(path: Path, data: bytes) -> None:
         file.write(data)
 
 
+def nearest_existing(folder: Path) -> Path:
+    return next(level for level in (folder, *folder.absolute().parents) if level.exists())
+
+
 def require_space(folder: Path, size: int, purpose: str, cure: str) -> None:
-    existing = next(level for level in (folder, *folder.parents) if level.exists())
-    free = shutil.disk_usage(existing).free
+    free = shutil.disk_usage(nearest_existing(folder)).free
     if size and size + _SPARE_BYTES > free:
         raise GlmchatError(
             f"{purpose} needs {format_size(size + _SPARE_BYTES)} in {folder}, and only "

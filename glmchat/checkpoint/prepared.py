@@ -10,6 +10,7 @@ from glmchat.errors import GlmchatError
 
 RECORD_FILE = "glmchat.json"
 FORMAT_VERSION = 1
+_EXPERTS = ("int4", "int8", "mxfp4")
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,6 @@ def read_record(folder: Path) -> Record | None:
             f"{FORMAT_VERSION}. Upgrade glmchat, or prepare the model again."
         )
     values = [fields.get(name) for name in Record.__dataclass_fields__]
-    if not all(isinstance(value, str) for value in values):
+    if not all(isinstance(value, str) for value in values) or fields["experts"] not in _EXPERTS:
         raise GlmchatError(f"{path} is damaged. Prepare the model again, in a new folder.")
     return Record(*map(str, values))

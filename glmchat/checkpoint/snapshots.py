@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from glmchat import paths
-from glmchat.checkpoint.files import write_whole
+from glmchat.checkpoint.files import require_space, write_whole
 from glmchat.checkpoint.jsonfiles import read_object
 from glmchat.checkpoint.shards import has_all_shards
 
@@ -16,11 +16,20 @@ def is_hub_id(model: str) -> bool:
     return bool(_HUB_ID.fullmatch(model))
 
 
-def cached_snapshot(repo: str) -> Path | None:
-    """Return the folder, named after its commit, that holds the repository's cached config."""
+def cache_folder() -> Path:
     from huggingface_hub import constants
 
-    root = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+    return Path(constants.HF_HUB_CACHE)
+
+
+def require_space_for(model: str, size: int) -> None:
+    cure = "set HF_HOME to a folder on a larger drive"
+    require_space(cache_folder(), size, f"Downloading {model}", cure)
+
+
+def cached_snapshot(repo: str) -> Path | None:
+    """Return the folder, named after its commit, that holds the repository's cached config."""
+    root = cache_folder() / f"models--{repo.replace('/', '--')}"
     try:
         snapshot = root / "snapshots" / (root / "refs" / "main").read_text().strip()
     except OSError:

@@ -7,7 +7,6 @@ from typing import Any
 
 from glmchat.checkpoint import snapshots
 from glmchat.checkpoint.decoders import quantization_method
-from glmchat.checkpoint.files import require_space
 from glmchat.checkpoint.jsonfiles import read_object
 from glmchat.checkpoint.presets import PRESETS, Preset, find_preset, local_path
 from glmchat.checkpoint.shards import IncompleteError, index_folder, small_files
@@ -112,8 +111,7 @@ def _download(repo: str, report: Reporter, check_config: ConfigCheck) -> Path:
     names, _ = hub.list_shards()
     sizes = {name: hub.sizes[name] for name in (*small_files(hub.sizes), *names)}
     needed = sum(sizes[name] for name in snapshots.lacking(hub.snapshot, sizes))
-    cure = "set HF_HOME to a folder on a larger drive"
-    require_space(hub.snapshot.parents[2], needed, f"Downloading {repo}", cure)
+    snapshots.require_space_for(repo, needed)
     snapshots.remember_listing(hub.snapshot, sizes)
     if not has_template(hub.snapshot):
         base_template(hub.snapshot, config)  # now, while there is a network
