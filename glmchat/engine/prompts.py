@@ -101,7 +101,8 @@ def _template_values(request: Request, language: Language) -> dict[str, Any]:
                 f"Choose from: {', '.join(language.efforts)}."
             )
         values["reasoning_effort"] = options.effort
-    if request.tools:
+    # A model that spells its calls out cannot be stopped by ruling out a token.
+    if request.tools and (request.tool_choice != "none" or language.template.can_write_tool_calls):
         values["tools"] = [dict(tool) for tool in request.tools]
     return language.vocabulary.protect({**values, **request.template_values})
 

@@ -7,6 +7,9 @@ from glmchat.engine.language import Language
 from glmchat.engine.messages import FinishReason, Request, ToolCall
 from glmchat.engine.tools import CallFormat
 
+# The starter is told to open its calls with a control token, but writes this as ordinary text.
+_SPELLED_OPENING = "<tool_call>"
+
 
 class StopStrings:
     """Holds back text that might begin a stop string."""
@@ -47,6 +50,8 @@ class ReplyText:
         self._language, self._vocabulary, self._calls = language, language.vocabulary, calls
         self._is_parallel = request.parallel_tool_calls
         self._call: list[int] | None = None  # the tokens of the call being written
+        may_spell = calls and calls.close is None and request.tool_choice != "none"
+        self._lead = "" if may_spell else None  # the answer, while it may be a spelled opening
         self._stops = StopStrings(request.options.stop)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         # The prompt of a continued reply may end inside a character.
@@ -80,7 +85,7 @@ class ReplyText:
                 self._write(self._vocabulary.decode(self._call))
         if reason != "cancelled" and not self._stops.is_reached:
             self._write(self._decoder.decode(b"", final=True))
-        self._add_content(self._stops.flush())
+        self._add_content(self._stops.flush() + (self._lead or ""))
 
     def _feed_control(self, token: int) -> None:
         if token == self._language.call_open:
@@ -108,7 +113,19 @@ class ReplyText:
         if self.is_reasoning:
             self.reasoning.append(text)
         elif not (self.tool_calls and text.isspace()):
-            self._add_content(self._stops.feed(text))
+            self._add_content(self._stops.feed(self._past_spelled_opening(text)))
+
+    def _past_spelled_opening(self, text: str) -> str:
+        if self._lead is None:
+            return text
+        text, self._lead = self._lead + text, None
+        if text.startswith(_SPELLED_OPENING):
+            self._call = self._vocabulary.encode_plainly(text.removeprefix(_SPELLED_OPENING))
+        elif _SPELLED_OPENING.startswith(text):
+            self._lead = text
+        else:
+            return text
+        return ""
 
     def _add_content(self, text: str) -> None:
         if text:

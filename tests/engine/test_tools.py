@@ -88,6 +88,7 @@ def test_a_broken_or_unfinished_call_is_text():
     ("style", "script"),
     [
         ("list", '<|tool_call|>[{"name": "f", "arguments": {"count": 4}}]'),
+        ("list", '<tool_call>[{"arguments": {"count": 4}, "name": "f"}]'),
         ("block", '<tool_call>\n{"name": "f", "arguments": {"count": 4}}\n</tool_call>'),
     ],
 )
@@ -95,6 +96,12 @@ def test_calls_written_as_json_are_read(tmp_path, style, script):
     with scripted_engine(script, folder=write_tokenizer(tmp_path, **STYLES[style])) as (engine, _):
         finished = run(engine, tools=[tool("f")])
     assert (finished.content, calls(finished)) == ("", [("f", {"count": 4})])
+
+
+@pytest.mark.parametrize("script", ["<tool", "<toolbox>", "Write <tool_call>[]"])
+def test_what_only_looks_like_a_spelled_call_is_text(tmp_path, script):
+    with scripted_engine(script, folder=write_tokenizer(tmp_path, **STYLES["list"])) as (engine, _):
+        assert run(engine, tools=[tool("f")]).content == script
 
 
 def test_earlier_calls_reach_a_template_that_would_drop_them(tmp_path):
