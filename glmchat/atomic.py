@@ -26,6 +26,10 @@ def write_atomically(path: Path, *pieces: bytes, is_durable: bool = True) -> Non
         sync_folder(path.parent)
 
 
+def is_partial(name: str) -> bool:
+    return name.startswith(".") and name.endswith(PARTIAL_SUFFIX)
+
+
 def sync_folder(folder: Path) -> None:
     """Make its entries survive a power cut, on file systems that can."""
     with suppress(OSError):

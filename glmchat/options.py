@@ -108,6 +108,9 @@ class ModelOptions(Options):
     chat_template: Path | None = _option(
         None, parsers.path, "FILE", "A Jinja template in place of the model's own."
     )
+    record_routes: Path | None = _option(
+        None, parsers.path, "FILE", "Save the experts that were picked, for `bench` to replay."
+    )
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ _MARKS = {  # UTF-32's begin with UTF-16's, so they come first
 # Where several read equally well, the more common one is taken.
 _LEGACY = ["cp1252", "cp1251", "cp1250", "cp932", "gb18030", "cp949", "big5", "euc_jp", "koi8_r"]
 _LEGACY += ["cp1253", "cp1254", "cp1255", "cp1256", "mac_roman"]
+_LATIN = ["cp1252", "cp1250", "cp1254", "mac_roman"]
 _BINARY_CONTROLS = re.compile("[\x00-\x06\x0e-\x19\x1c-\x1f]")
 _SURROGATES = re.compile("[\ud800-\udfff]")
 _PICTURES = {code: chr(0x2400 + code) for code in range(32) if chr(code) not in "\t\n"}
@@ -81,12 +82,14 @@ def _decode(data: bytes) -> str | None:
     for mark, encoding in _MARKS.items():
         if data.startswith(mark):
             return data.decode(encoding, "replace")
+    if data.startswith(b"%PDF-"):  # some hold no byte that gives them away
+        return None
     if b"\0" in data:
         return _decode_unmarked_utf16(data)
     text = data.decode("utf-8", "replace")
     broken = text.count("\ufffd") - data.count("\ufffd".encode())
-    beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
-    if broken * 4 <= beyond_ascii:  # UTF-8, perhaps cut short or with a stray byte
+    whole = len(text) - len(text.encode("ascii", "ignore")) - broken
+    if whole > 3 * (broken - 1):  # UTF-8, perhaps cut short or with a stray byte
         return text
     return _decode_legacy(data)
 
@@ -105,7 +108,13 @@ def _decode_unmarked_utf16(data: bytes) -> str | None:
 def _decode_legacy(data: bytes) -> str | None:
     import charset_normalizer
 
-    matches = list(charset_normalizer.from_bytes(data, cp_isolation=_LEGACY))
+    if len(data) - len(data.decode("ascii", "ignore")) <= 2:  # too little to judge by
+        return data.decode(_LEGACY[0], "replace")
+    # Accents come one or two at a time, and other scripts in whole words.
+    candidates = _LEGACY if re.search(rb"[\x80-\xff]{3}", data) else _LATIN
+    # It judges by a few samples, which must not all be ASCII.
+    sample = b"\n".join([line for line in data.splitlines() if not line.isascii()][:200])
+    matches = list(charset_normalizer.from_bytes(sample, cp_isolation=candidates))
     if not matches:
         is_mostly_ascii = len(data.decode("ascii", "ignore")) > 0.7 * len(data)
         return data.decode("cp1252", "replace") if is_mostly_ascii else None
@@ -115,4 +124,5 @@ def _decode_legacy(data: bytes) -> str | None:
         for match in matches
         if match.chaos <= best.chaos + 0.02 and match.coherence >= best.coherence - 0.02
     ]
-    return str(min(close, key=lambda match: min(map(_LEGACY.index, match.could_be_from_charset))))
+    names = [name for match in close for name in match.could_be_from_charset]
+    return data.decode(min(names, key=_LEGACY.index), "replace")

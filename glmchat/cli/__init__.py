@@ -43,9 +43,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(128 + signal.SIGPIPE)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
-    except (GlmchatError, OSError) as error:
-        print_aside(f"glmchat: {error}")
-        sys.exit(1)
+    except GlmchatError as error:
+        _fail(str(error))
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}." if error.filename else str(error))
+
+
+def _fail(message: str) -> None:
+    print_aside(f"glmchat: {message}")
+    sys.exit(1)
 
 
 def _build(arguments: Sequence[str]) -> typer.Typer:

@@ -18,11 +18,6 @@ from glmchat.textfiles import read_stream, valid_unicode
 if TYPE_CHECKING:
     from glmchat.engine.messages import Finished, Reply
 
-_ENDINGS = {
-    "length": "The reply reached its length limit.",
-    "context_full": "The context is full, so the reply ends here. Raise --max-seq.",
-}
-
 
 def run(
     model: ModelOptions,
@@ -56,6 +51,8 @@ def run(
 
     if continues and (session is None or prompt):
         raise GlmchatError("--continue takes --session NAME, and no prompt.")
+    for path in filter(None, [reply.grammar, reply.json_schema]):
+        path.stat()  # a wrong path should not cost a model's loading
     with stderr_reporter() as report, ExitStack() as stack:
         text = "" if continues else _read_prompt(" ".join(prompt or []), report)
         chat = None
@@ -119,8 +116,8 @@ def _show(events: "Reply", report: StderrReporter, is_quiet: bool) -> "Finished"
     finally:
         lines.end()
     assert isinstance(event, Finished)
-    if not is_quiet and event.finish_reason in _ENDINGS:
-        report(Notice(_ENDINGS[event.finish_reason]))
+    if not is_quiet and event.finish_reason == "length":
+        report(Notice("The reply was cut short by --max-tokens."))
     return event
 
 

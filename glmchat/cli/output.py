@@ -5,9 +5,9 @@ import os
 import shutil
 import sys
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from time import monotonic
 from typing import Any, TextIO
 
 from glmchat.progress import Notice, Progress
@@ -75,7 +75,7 @@ class StderrReporter:
             self._is_drawn = False
 
     def _advance(self, progress: Progress) -> None:
-        now, first, is_live = time.monotonic(), self._first, _is_live()
+        now, first, is_live = monotonic(), self._first, _is_live()
         if first is None or first.stage != progress.stage or progress.done < first.done:
             first = self._first = progress
             self._began, self._next_draw = now, now + (0 if is_live else 2)

@@ -65,9 +65,11 @@ class Chat:
     def add(self, text: str) -> Turn:
         """Save a message with no need of a model. `continue_reply` answers it."""
         turns = self.conversation.turns
-        if turns and turns[-1].role == "user" and turns[-1].finish_reason == "context_full":
-            turns.pop()  # it never fitted, so it becomes an older version of this one
-        return self._add(text, turns[-1].id if turns else 0)
+        parent = turns[-1].id if turns else 0
+        said = next((turn for turn in reversed(turns) if turn.content or turn.reasoning), None)
+        if said and said.role == "user" and said.finish_reason == "context_full":
+            parent = said.parent  # it never fitted, so it becomes an older version of this one
+        return self._add(text, parent)
 
     def send(self, text: str, options: ReplyOptions | None = None) -> Recording:
         return self._answer(self.add(text), options)
@@ -147,7 +149,7 @@ class Chat:
             history=history,
             continues=last.role == "assistant",
             date=conversation.header.date,
-            kv_folder=conversation.folder,
+            kv_folder=None if conversation.save_error else conversation.folder,
         )
         if earlier := _last_reply(path[:-1]):
             fresh.after, fresh.ids = earlier.id, conversation.tree.token_ids(earlier) or []

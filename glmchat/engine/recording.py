@@ -77,7 +77,7 @@ class Recording(EventStream):
             ending = error
             if self._source is not None:
                 self._source.cancel()
-            if isinstance(error, ContextFullError) and self.turn is None:
+            if isinstance(error, ContextFullError) and self._last.role == "user":
                 self._last.finish_reason = "context_full"
                 self._conversation.update(self._last)
         self._save()

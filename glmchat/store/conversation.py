@@ -12,7 +12,7 @@ from glmchat.atomic import sync_folder
 from glmchat.errors import GlmchatError
 from glmchat.options import ReplyOptions, choose, names_in, spell
 from glmchat.store import records
-from glmchat.store.locking import WriteLock
+from glmchat.store.locking import WriteLock, is_unused
 from glmchat.store.records import HEADER_FILE, TURN_FILE, TURNS_FOLDER, Header, Turn
 from glmchat.store.tree import Tree
 from glmchat.textfiles import one_line, valid_unicode
@@ -130,7 +130,7 @@ class Conversation:
         """Take the folder of a new conversation."""
         self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
         self.folder.mkdir(0o700, exist_ok=True)
-        if any(not entry.startswith(".") for entry in os.listdir(self.folder)):
+        if not is_unused(self.folder):
             raise GlmchatError(f"{self.folder} holds other files. Choose another name.")
         self._lock = WriteLock(self.folder, self.name)
         sync_folder(self.folder.parent)
@@ -142,7 +142,7 @@ class Conversation:
             self.is_writable = False
             if self._lock is not None:
                 with suppress(OSError):
-                    if all(entry.startswith(".") for entry in os.listdir(self.folder)):
+                    if is_unused(self.folder):
                         shutil.rmtree(self.folder)
                 self._lock.release()
                 self._lock = None

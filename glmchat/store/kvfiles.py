@@ -7,7 +7,7 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
-from glmchat.atomic import PARTIAL_SUFFIX
+from glmchat.atomic import is_partial
 from glmchat.store.library import DELETED_PREFIX
 from glmchat.store.records import KV_FOLDER, TURNS_FOLDER
 from glmchat.store.segments import Segment
@@ -79,7 +79,7 @@ def sweep(root: Path) -> None:
 
 def remove_abandoned(folder: str | Path) -> None:
     for name in entries(folder):
-        if name.startswith(".") and name.endswith(PARTIAL_SUFFIX):
+        if is_partial(name):
             with suppress(OSError):
                 if os.stat(f"{folder}/{name}").st_mtime < time.time() - _ABANDONED_S:
                     os.unlink(f"{folder}/{name}")

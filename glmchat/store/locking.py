@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from glmchat.atomic import is_partial
 from glmchat.errors import GlmchatError
 from glmchat.textfiles import one_line, read_text
 
@@ -44,6 +45,12 @@ class WriteLock:
             if holder := one_line(read_text(self._holder, 4096)):
                 return holder
         return "another process"
+
+
+def is_unused(folder: Path) -> bool:
+    """Say if it holds nothing but what a writer leaves before its first message."""
+    names = set(os.listdir(folder)) - {_LOCK_FILE, _HOLDER_FILE}
+    return all(is_partial(name) for name in names)
 
 
 def _describe_process() -> str:
