@@ -1,0 +1,85 @@
+"""What a precision costs: how far a setting's predictions are from those of --exact."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from glmchat import paths
+from glmchat.engine.language import Language
+from glmchat.errors import GlmchatError
+from glmchat.models.decoder import Decoder
+from glmchat.models.loading import load_model
+from glmchat.options import ModelOptions
+from glmchat.progress import Progress, Reporter
+from glmchat.textfiles import read_text
+
+_CHUNK_TOKENS = 512  # their logits are in memory at once
+
+
+def measure_quality(
+    options: ModelOptions, original: str, text: Path, most_tokens: int, report: Reporter
+) -> dict[str, Any]:
+    """The models are loaded one after the other, and the first one's logits wait on disk."""
+    source = read_text(text)
+    if not source.strip():
+        raise GlmchatError(f"{text} is empty. Give a file with a page or two of text.")
+    paths.cache_dir().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=paths.cache_dir()) as file:
+        with closing(load_model(options, report)) as model:
+            ids, name = tokenize(model, source)[: min(most_tokens, model.max_seq)], model.name
+            vocabulary = model.vocabulary
+            file.writelines(row.data for row in _logits(model, ids, report))
+        del model  # its weights
+        file.seek(0)
+        exact = replace(options, model=original, exact=True, dense=None, record_routes=None)
+        with closing(load_model(exact, report)) as model:
+            if model.vocabulary != vocabulary or tokenize(model, source)[: len(ids)] != ids:
+                raise GlmchatError(
+                    f"{model.name} and {name} have different tokens. Give --original the model "
+                    "that this one was made from."
+                )
+            divergences, agreements = np.transpose(
+                [
+                    compare(row, np.frombuffer(file.read(row.nbytes), row.dtype))
+                    for row in _logits(model, ids, report)
+                ]
+            )
+    return {
+        "model": name,
+        "original": model.name,
+        "tokens": len(ids),
+        "kl": float(divergences.mean()),
+        "kl_p99": float(np.quantile(divergences, 0.99)),
+        "top1_agreement": float(agreements.mean()),
+    }
+
+
+def compare(exact: np.ndarray, other: np.ndarray) -> tuple[float, bool]:
+    """Return KL(exact || other) for one row of logits, and whether their best tokens agree."""
+    p, q = _log_softmax(exact), _log_softmax(other)
+    return float(np.sum(np.exp(p) * (p - q))), bool(exact.argmax() == other.argmax())
+
+
+def tokenize(model: Decoder, text: str) -> list[int]:
+    ids = Language(model.folder, template_source="").vocabulary.encode_plainly(text)
+    if not ids:
+        raise GlmchatError("The text has no tokens. Give a file with a page or two of text.")
+    return ids
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits.astype(np.float64) - logits.max()
+    return shifted - np.log(np.exp(shifted).sum())
+
+
+def _logits(model: Decoder, ids: list[int], report: Reporter) -> Iterator[np.ndarray]:
+    context, size = model.open_context(), min(_CHUNK_TOKENS, model.prefill_rows)
+    for start in range(0, len(ids), size):
+        report(Progress("prefill", start, len(ids), "tokens"))
+        yield from model.prefill(context, ids[start : start + size], all_logits=True)
+    report(Progress("prefill", len(ids), len(ids), "tokens"))

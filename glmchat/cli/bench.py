@@ -1,0 +1,5 @@
+"""Measure speed, and what a precision costs."""
+
+from glmchat.cli import bench_quality, bench_speed
+
+COMMANDS = {"speed": bench_speed.run, "quality": bench_quality.run}
