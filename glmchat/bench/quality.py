@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from glmchat import paths
-from glmchat.engine.language import Language
+from glmchat.engine.vocabulary import Vocabulary
 from glmchat.errors import GlmchatError
 from glmchat.models.decoder import Decoder
 from glmchat.models.loading import load_model
@@ -66,7 +66,7 @@ def compare(exact: np.ndarray, other: np.ndarray) -> tuple[float, bool]:
 
 
 def tokenize(model: Decoder, text: str) -> list[int]:
-    ids = Language(model.folder, template_source="").vocabulary.encode_plainly(text)
+    ids = Vocabulary(model.folder / "tokenizer.json").encode_plainly(text)
     if not ids:
         raise GlmchatError("The text has no tokens. Give a file with a page or two of text.")
     return ids
