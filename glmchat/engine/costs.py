@@ -12,7 +12,6 @@ class StepCosts:
     """Takes medians, since one step may be slow for reasons of its own."""
 
     def __init__(self) -> None:
-        self.steps_since_plain = 0
         self.gain: float | None = None  # recent speed over that of plain steps
         self._plain_s: deque[float] = deque(maxlen=7)
         self._samples: list[deque[float]] = [deque(maxlen=5) for _ in range(_SIZES)]
@@ -31,7 +30,6 @@ class StepCosts:
 
     def add(self, drafted: int, kept: int, draft_s: float, step_s: float) -> None:
         """Take in a step that served one reply."""
-        self.steps_since_plain = self.steps_since_plain + 1 if drafted else 0
         if drafted not in self._recorded:  # the first step of each size also records its program
             self._recorded.add(drafted)
             return

@@ -42,6 +42,10 @@ class Job:
     def is_decoding(self) -> bool:
         return len(self.generation.tokens) > self.generation.prompt_length
 
+    @property
+    def unread_tokens(self) -> int:
+        return self.generation.prompt_length - len(self.held.context.tokens)
+
     def draft_sources(self, draft: str) -> list[DraftSource]:
         """Those that `draft` allows and that have something to say, the cheapest first."""
         grammar = self.generation.grammar

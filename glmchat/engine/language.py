@@ -19,10 +19,6 @@ _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p")
 
 class Language:
     def __init__(self, folder: Path, template_source: str | None = None) -> None:
-        if not (folder / "tokenizer.json").is_file():
-            raise GlmchatError(
-                f"{folder} has no tokenizer.json. Copy the one from the model's repository there."
-            )
         self._folder = folder
         self.vocabulary = Vocabulary(folder / "tokenizer.json")
         config, generation, tokenizer = (
@@ -67,10 +63,11 @@ class Language:
         return "always" if self.is_reasoning_after(opening) else "never"
 
     def is_reasoning_after(self, tokens: Sequence[int]) -> bool:
-        """Whether the last control token among them opens reasoning."""
-        controls = self.vocabulary.control_ids
-        last = next((token for token in reversed(tokens) if token in controls), -1)
-        return last == self.think_open
+        """Whether the tokens leave a block of reasoning open."""
+        markers = {self.think_open, self.think_close, self.call_open}
+        return (
+            next((token for token in reversed(tokens) if token in markers), -1) == self.think_open
+        )
 
     def _find_stop_ids(
         self, configs: Sequence[dict[str, Any]], eos_token: str | None

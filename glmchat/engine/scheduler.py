@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from glmchat.engine.contexts import ContextPool
-from glmchat.engine.generation import Generation
+from glmchat.engine.generation import Generation, check_ids
 from glmchat.engine.job import Cancelled, Job
 from glmchat.engine.messages import FinishReason, Started
 from glmchat.engine.prefixes import Prefixes
@@ -52,7 +52,7 @@ class Scheduler:
         self.totals = Totals()
         self.speculator = Speculator()
         self.pool = ContextPool(model, prefixes, slots)
-        self._model = model
+        self.model = model
         self._last_usage = TierCounters(), 0
 
     def decode_usage(self) -> tuple[TierCounters, int]:
@@ -66,14 +66,15 @@ class Scheduler:
         except Exception as error:
             stream.put(error)
             return
-        self.jobs.append(Job(generation, stream, held, self._model, self._model.experts.counters))
+        self.jobs.append(Job(generation, stream, held, self.model, self.model.experts.counters))
         stream.put(Started(tuple(generation.tokens), generation.text.is_reasoning))
         for notice in generation.notices:
             stream.put(Notice(notice))
 
     def advance(self) -> None:
         self._finish_cancelled()
-        if job := next((job for job in self.jobs if not job.is_decoding), None):
+        if reading := [job for job in self.jobs if not job.is_decoding]:
+            job = min(reading, key=lambda job: job.unread_tokens)
             with self._failing([job]), contextlib.suppress(Cancelled):
                 self._prefill(job)
             self._finish_cancelled()
@@ -81,20 +82,26 @@ class Scheduler:
             with self._failing(decoding):
                 self._decode(decoding)
 
-    def logits(self, tokens: Sequence[int], check: Callable[[], None]) -> np.ndarray:
+    def logits(self, tokens: Sequence[int], check: Callable[[], object]) -> np.ndarray:
         """The logits after each token. `check` is called every layer, and may raise."""
-        model, held = self._model, self.pool.take()
+        model = self.model
+        check_ids(tokens, model.vocabulary)
+        if len(tokens) > model.max_seq:
+            raise ContextFullError(f"{len(tokens)} tokens exceed the context of {model.max_seq}.")
+
+        def on_layer(_: float) -> None:
+            check()
 
         def add(start: int) -> np.ndarray:
-            chunk = tokens[start : start + model.prefill_rows]
-            return model.prefill(held.context, chunk, lambda _: check(), all_logits=True)
+            chunk = list(map(int, tokens[start : start + model.prefill_rows]))
+            return model.prefill(held.context, chunk, on_layer, all_logits=True)
 
         logits = np.empty((len(tokens), model.vocabulary), np.float32)
+        held = self.pool.take()
         try:
             for start in range(0, len(tokens), model.prefill_rows):
-                logits[start : start + model.prefill_rows] = self.pool.with_room(
-                    partial(add, start)
-                )
+                rows = self.pool.with_room(partial(add, start))
+                logits[start : start + len(rows)] = rows
         finally:
             self.pool.discard(held)
         return logits
@@ -108,7 +115,7 @@ class Scheduler:
         finally:
             job.prefill_s += (seconds := perf_counter() - started)
             self.totals.prefill_s += seconds
-        if len(job.held.context.tokens) == job.generation.prompt_length:
+        if job.unread_tokens == 0:
             job.mark_first_token()
             self._take_logits(job, logits, Draft())
         if job.generation.finish_reason:
@@ -128,14 +135,14 @@ class Scheduler:
     def _add_chunk(self, job: Job) -> np.ndarray:
         context, prompt = job.held.context, job.generation.tokens
         start, cached = len(context.tokens), job.cached_tokens or 0
-        chunk = prompt[start : start + self._model.prefill_rows]
+        chunk = prompt[start : start + self.model.prefill_rows]
 
         def on_layer(fraction: float) -> None:
             done = start - cached + fraction * len(chunk)
             job.report(Progress("prefill", done, len(prompt) - cached, "tokens"))
 
         on_layer(0)
-        logits = self.pool.with_room(lambda: self._model.prefill(context, chunk, on_layer))
+        logits = self.pool.with_room(lambda: self.model.prefill(context, chunk, on_layer))
         self.totals.prefilled_tokens += len(chunk)
         self.totals.context_tokens = len(context.tokens)
         return logits
@@ -187,7 +194,7 @@ class Scheduler:
             for job, draft in zip(jobs, drafts, strict=True)
         ]
         try:
-            return self.pool.with_room(lambda: self._model.step(batch))
+            return self.pool.with_room(lambda: self.model.step(batch))
         except ContextFullError:
             if not any(draft.tokens for draft in drafts):
                 raise
@@ -222,7 +229,7 @@ class Scheduler:
             job.stream.put(Notice(_EXPLANATIONS[reason]))
         if job.cached_tokens is not None:
             job.save()
-        summary = job.summary(reason, self._model.device == "cuda")
+        summary = job.summary(reason, self.model.device == "cuda")
         self._last_usage = self.decode_usage()
         self.pool.give_back(job.held)
         self.jobs.remove(job)
@@ -232,9 +239,9 @@ class Scheduler:
     def _failing(self, jobs: Sequence[Job]) -> Iterator[None]:
         try:
             yield
-        except Exception as error:
+        except BaseException as error:  # a panic in a Rust library is no Exception
             for job in [job for job in jobs if job in self.jobs]:
                 self.jobs.remove(job)
                 with contextlib.suppress(Exception):  # the first error is the one to report
                     self.pool.discard(job.held)
-                job.stream.put(error)
+                job.stream.put(error if isinstance(error, Exception) else RuntimeError(error))

@@ -37,6 +37,9 @@ class _Record:
         self.guess_s: deque[float] = deque(maxlen=5)
         self.steps_unasked = 0
 
+    def guess_cost(self, plain_s: float | None) -> float:
+        return statistics.median(self.guess_s) / plain_s if plain_s and self.guess_s else 0.0
+
     def score(self, guesses: Sequence[tuple[int, int]], tokens: Sequence[int]) -> None:
         for (guess, grade), token in zip(guesses, tokens, strict=False):
             self.odds[grade] += ((guess == token) - self.odds[grade]) / 24
@@ -52,6 +55,7 @@ class Speculator:
         self.counts: dict[str, DraftCounts] = {}
         self.costs = StepCosts()
         self._clock = clock
+        self._drafts_in_a_row = 0
         self._records: dict[str, _Record] = {}
 
     def propose(
@@ -59,13 +63,12 @@ class Speculator:
     ) -> Draft:
         """The best draft of at most `limit` tokens. A forced one is made whatever it costs."""
         best = Draft(speed=1.0 if is_forced else _MARGIN)
-        needs_yardstick = not is_forced and self.costs.plain_s is None
-        if limit < 1 or needs_yardstick or self.costs.steps_since_plain >= _PLAIN_EVERY:
-            return best
-        for source in sources:
+        has_yardstick = is_forced or self.costs.plain_s is not None
+        for source in sources if has_yardstick and self._drafts_in_a_row < _PLAIN_EVERY else ():
             if source.name not in self._records:
                 self._records[source.name] = _Record(source)
             self._improve(best, source, tokens, limit, is_forced)
+        self._drafts_in_a_row = self._drafts_in_a_row + 1 if best.tokens else 0
         return best
 
     def learn(self, draft: Draft, tokens: Sequence[int]) -> int:
@@ -85,14 +88,7 @@ class Speculator:
     ) -> None:
         """Ask the source for guesses while more could pay, and keep them if they beat `best`."""
         record = self._records[source.name]
-        guess_cost = 0.0
-        if (
-            source.is_costly
-            and record.guess_s
-            and not is_forced
-            and (plain_s := self.costs.plain_s)
-        ):
-            guess_cost = statistics.median(record.guess_s) / plain_s
+        guess_cost = record.guess_cost(self.costs.plain_s) if source.is_costly else 0.0
 
         def speed(expected: float, depth: int) -> float:
             cost = 0 if is_forced else self.costs.of_rows(depth) + depth * guess_cost
@@ -102,12 +98,12 @@ class Speculator:
             for deeper in range(depth + 1, limit + 1):
                 chance *= record.typical_odds
                 expected += chance
-                if speed(expected, deeper) > best.speed:
+                if speed(expected, deeper) >= best.speed:
                     return True
             return False
 
         record.steps_unasked += 1
-        is_probe = record.steps_unasked * _PROBE_SHARE >= guess_cost and record.steps_unasked > 1
+        is_probe = record.steps_unasked * _PROBE_SHARE >= guess_cost
         guesses = best.guesses[source.name] = []
         supply, expected, chance = source.guesses(tokens), 1.0, 1.0
         while len(guesses) < limit:
@@ -122,7 +118,7 @@ class Speculator:
             guesses.append(guess)
             chance *= record.odds[guess[1]]
             expected += chance
-            if (pace := speed(expected, len(guesses))) > best.speed:
+            if (pace := speed(expected, len(guesses))) >= best.speed:
                 best.source, best.speed = source.name, pace
                 best.tokens = [token for token, _ in guesses]
 

@@ -1,26 +1,29 @@
 """The engine: one thread that owns the model, and the queue that feeds it."""
 
 import atexit
+import gc
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import asdict, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from glmchat.engine.advice import advise
-from glmchat.engine.generation import Generation, check_ids
+from glmchat.engine.generation import Generation
 from glmchat.engine.grammar import GrammarCompiler
+from glmchat.engine.job import Cancelled
 from glmchat.engine.language import Language
 from glmchat.engine.messages import ExpertMap, Finished, ModelInfo, Request, Telemetry
 from glmchat.engine.prefixes import Prefixes
 from glmchat.engine.scheduler import Scheduler
 from glmchat.engine.stream import EventStream
-from glmchat.errors import ContextFullError, GlmchatError
+from glmchat.errors import GlmchatError
 from glmchat.experts import rates
 from glmchat.kernels.base import DECODE_ROWS
 from glmchat.options import ModelOptions
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
     from glmchat.models.decoder import Decoder
 
 Loader = Callable[[ModelOptions, Reporter], "Decoder"]
+Result = TypeVar("Result")
 
 # After each native call the engine may wait this long for a busy thread to give up the GIL.
 _SWITCH_INTERVAL_S = 0.0002
@@ -55,31 +59,31 @@ class Engine:
         load: Loader = _load_model,
     ) -> None:
         """Up to `slots` requests decode in one step. Closing the engine closes `prefixes`."""
+        if slots > DECODE_ROWS:
+            raise GlmchatError(f"At most {DECODE_ROWS} requests can run at once. Lower --slots.")
         template = read_text(options.chat_template) if options.chat_template else None
         self._slots = slots
         self._prefixes = prefixes or Prefixes(None)
-        self._changed = threading.Condition()  # guards the next three
+        self._changed = threading.Condition()  # guards the next four
+        self._scheduler: Scheduler | None = None  # while the model is open
         self._waiting: dict[EventStream, Generation] = {}  # the oldest first
         self._errands: deque[Callable[[], None]] = deque()
         self._is_closing = False
         sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_INTERVAL_S))
 
         def report_unless_closing(event: Progress | Notice) -> None:
-            self._check_open()
+            if self._is_closing:
+                raise Cancelled
             report(event)
 
-        # Thread pools and GPU contexts belong to the thread that makes them, so that one loads.
-        loaded: Future[None] = Future()
+        # A GPU's context and streams belong to the thread that makes them, so that one loads.
+        loaded: Future[Decoder] = Future()
         work = (partial(load, options, report_unless_closing), loaded)
         self._thread = threading.Thread(target=self._run, args=work, name="engine", daemon=True)
         self._thread.start()
         atexit.register(self.close)
         try:
-            loaded.result()
-            self._open_language(template)
-            self._ceilings = rates.remembered(self._model.folder)
-            if slots > (most := min(self._model.max_contexts, DECODE_ROWS)):
-                raise GlmchatError(f"At most {most} requests can run at once. Lower --slots.")
+            self._describe(loaded.result(), template)
         except BaseException:
             self.close()
             raise
@@ -89,39 +93,35 @@ class Engine:
         return self._info
 
     def submit(self, request: Request) -> EventStream:
-        if isinstance(self._language, GlmchatError):
-            raise GlmchatError(str(self._language))
-        generation = Generation(request, self._language, self._compiler, self._model)
+        if self._language is None:
+            raise GlmchatError(
+                f"{self._folder} has no tokenizer.json. Copy it there from the model's repository."
+            )
+        model = self._open_scheduler().model
+        generation = Generation(request, self._language, self._compiler, model)
         stream: EventStream = EventStream(request.options.draft, lambda: self._withdraw(stream))
         with self._changed:
-            self._check_open()
+            self._open_scheduler()
             self._waiting[stream] = generation
             self._changed.notify()
         return stream
 
     def logits(self, tokens: Sequence[int]) -> np.ndarray:
         """Float32 [len(tokens), vocabulary], from a context of their own."""
-        check_ids(tokens, self._model.vocabulary)
-        if len(tokens) > self._model.max_seq:
-            raise ContextFullError(
-                f"{len(tokens)} tokens exceed the context length of {self._model.max_seq}."
-            )
         result: Future[np.ndarray] = Future()
-        work = partial(self._scheduler.logits, list(map(int, tokens)), self._check_open)
         with self._changed:
-            self._check_open()
+            work = partial(self._open_scheduler().logits, tokens, self._open_scheduler)
             self._errands.append(partial(_fulfil, result, work))
             self._changed.notify()
         return result.result()
 
     def telemetry(self) -> Telemetry | None:
-        if self._is_closing:
+        if (scheduler := self._scheduler) is None:
             return None
-        scheduler, experts = self._scheduler, self._model.experts
-        vram_bytes, ram_bytes = self._model.memory_bytes()
+        vram_bytes, ram_bytes = scheduler.model.memory_bytes()
         return Telemetry(
-            tiers=replace(experts.counters),
-            sizes=experts.sizes(),
+            tiers=replace(scheduler.model.experts.counters),
+            sizes=scheduler.model.experts.sizes(),
             **asdict(scheduler.totals),
             drafts=scheduler.speculator.counts,
             draft_gain=scheduler.speculator.costs.gain,
@@ -135,36 +135,35 @@ class Engine:
         )
 
     def expert_map(self) -> ExpertMap | None:
-        experts = self._model.experts
-        if self._is_closing:
+        if (scheduler := self._scheduler) is None:
             return None
+        experts = scheduler.model.experts
         return ExpertMap(experts.placement(), experts.pick_counts.copy())
 
     def advice(self) -> str | None:
-        if self._is_closing:
+        if (scheduler := self._scheduler) is None:
             return None
-        experts = self._model.experts
-        return advise(*self._scheduler.decode_usage(), experts.sizes(), experts.disk_reads_with)
+        experts = scheduler.model.experts
+        return advise(*scheduler.decode_usage(), experts.sizes(), experts.disk_reads_with)
 
     def close(self) -> None:
         """Cancel every request, wait for their KV to be saved, and free the model."""
         atexit.unregister(self.close)
         with self._changed:
-            self._is_closing = True
-            for stream in list(self._waiting):
+            running = [job.stream for job in list(self._scheduler.jobs)] if self._scheduler else []
+            self._is_closing, self._scheduler = True, None
+            for stream in [*self._waiting, *running]:
                 stream.cancel()
-            for job in list(self._scheduler.jobs) if hasattr(self, "_scheduler") else ():
-                job.stream.cancel()
             self._changed.notify()
         self._thread.join()
+        gc.collect()  # a model's parts refer to each other, and the next one needs the memory
 
-    def _open_language(self, template: str | None) -> None:
-        """Without a tokenizer a model still gives logits, so that error waits for a request."""
-        model = self._model
+    def _describe(self, model: "Decoder", template: str | None) -> None:
+        self._folder, self._ceilings = model.folder, rates.remembered(model.folder)
         sources = ("mtp",) * model.can_draft + ("ngram", "grammar")
         self._info = ModelInfo(model.name, model.device, model.max_seq, "", "never", (), sources)
-        self._language: Language | GlmchatError
-        try:
+        self._language = None
+        if (model.folder / "tokenizer.json").exists():  # without one, a model still gives logits
             self._language = language = Language(model.folder, template)
             self._compiler = GrammarCompiler(language)
             self._info = replace(
@@ -173,52 +172,48 @@ class Engine:
                 thinking=language.thinking,
                 efforts=language.efforts,
             )
-        except GlmchatError as error:
-            if template is not None or (model.folder / "tokenizer.json").exists():
-                raise
-            self._language = error
 
-    def _check_open(self) -> None:
-        if self._is_closing:
+    def _open_scheduler(self) -> Scheduler:
+        if (scheduler := self._scheduler) is None:
             raise GlmchatError("The model has been closed. Load it again.")
+        return scheduler
 
     def _withdraw(self, stream: EventStream) -> None:
         with self._changed:
             if generation := self._waiting.pop(stream, None):
                 stream.put(Finished("", "", "cancelled", prompt_tokens=generation.prompt_length))
 
-    def _run(self, load: Callable[[], "Decoder"], loaded: Future[None]) -> None:
-        def prepare() -> None:
-            self._model = load()
-            self._scheduler = Scheduler(self._model, self._prefixes, self._slots)
-
-        try:
-            _fulfil(loaded, prepare)
-            if not loaded.exception():
-                while work := self._next_work():
+    def _run(self, load: Callable[[], "Decoder"], loaded: Future["Decoder"]) -> None:
+        with closing(self._prefixes):
+            try:
+                model = load()
+            except BaseException as error:  # a reporter may raise anything to abandon the work
+                loaded.set_exception(error)
+                return
+            scheduler = Scheduler(model, self._prefixes, self._slots)
+            with self._changed:
+                self._scheduler = None if self._is_closing else scheduler
+            loaded.set_result(model)
+            with closing(model), closing(scheduler.pool):
+                while work := self._next_work(scheduler):
                     work()
-                self._scheduler.pool.close()
-                self._model.close()
-        finally:
-            self._prefixes.close()
 
-    def _next_work(self) -> Callable[[], None] | None:
+    def _next_work(self, scheduler: Scheduler) -> Callable[[], None] | None:
         """Wait for something to do. None means that the engine is closing and all is done."""
-        jobs = self._scheduler.jobs
+        jobs = scheduler.jobs
         with self._changed:
-            self._changed.wait_for(
-                lambda: jobs or self._waiting or self._errands or self._is_closing
-            )
+            while not (jobs or self._waiting or self._errands or self._is_closing):
+                self._changed.wait()
             if self._errands and len(jobs) < self._slots:
                 return self._errands.popleft()
             while self._waiting and len(jobs) < self._slots:
                 stream = next(iter(self._waiting))
-                self._scheduler.start(self._waiting.pop(stream), stream)
-            return self._scheduler.advance if jobs or not self._is_closing else None
+                scheduler.start(self._waiting.pop(stream), stream)
+            return scheduler.advance if jobs or not self._is_closing else None
 
 
-def _fulfil(future: Future, work: Callable[[], object]) -> None:
+def _fulfil(future: Future[Result], work: Callable[[], Result]) -> None:
     try:
         future.set_result(work())
-    except BaseException as error:  # a reporter may raise anything to abandon the work
+    except Exception as error:
         future.set_exception(error)

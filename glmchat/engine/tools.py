@@ -156,18 +156,21 @@ def _properties(schema: Schema) -> Mapping[str, Any]:
     return properties if isinstance(properties, Mapping) else {}
 
 
-def _branches(field: Any, root: Schema, depth: int = 0) -> list[Schema]:
+def _branches(field: Any, root: Schema, followed: set[str]) -> list[Schema]:
     """The alternatives of a schema, with references followed and one type at most in each."""
-    if not isinstance(field, Mapping) or depth > 4:
+    if not isinstance(field, Mapping):
         return [{}]
     match field:
+        case {"$ref": str(reference)} if reference in followed:
+            return []
         case {"$ref": str(reference)}:
+            followed.add(reference)
             target: Any = root
             for step in reference.split("/")[1:]:
                 target = target.get(step) if isinstance(target, Mapping) else None
-            return _branches(target, root, depth + 1)
+            return _branches(target, root, followed)
         case {"anyOf": list(options)} | {"oneOf": list(options)} | {"allOf": [_] as options}:
-            return [branch for option in options for branch in _branches(option, root, depth + 1)]
+            return [branch for option in options for branch in _branches(option, root, followed)]
         case {"enum": list(values)}:
             return [{"const": value} for value in values]
         case {"type": list(types)}:
@@ -178,7 +181,7 @@ def _branches(field: Any, root: Schema, depth: int = 0) -> list[Schema]:
 def _types(field: Any, root: Schema) -> set[str]:
     """The names of the JSON types that a field may have. Empty if the schema does not say."""
     names: set[str] = set()
-    for branch in _branches(field, root):
+    for branch in _branches(field, root, set()):
         if "const" in branch:
             names |= _JSON_TYPES[type(branch["const"])] or {"string"}
         elif isinstance(branch.get("type"), str):
@@ -189,7 +192,7 @@ def _types(field: Any, root: Schema) -> set[str]:
 def _value_rule(field: Any, root: Schema) -> str:
     definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
     rules = []
-    for branch in _branches(field, root):
+    for branch in _branches(field, root, set()):
         if isinstance(branch.get("const"), str):
             rules.append(_literal(branch["const"]))
         elif not branch or branch.get("type") == "string":

@@ -1,6 +1,7 @@
 """Text to token ids and back, keeping what people and models write apart from control tokens."""
 
 import codecs
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,6 +12,9 @@ from tokenizers import Tokenizer, decoders
 
 from glmchat.errors import GlmchatError
 from glmchat.textfiles import valid_unicode
+
+# Its threads would compete with the kernels' own, and it complains on stderr after a fork.
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 # A lone surrogate is in no valid text, so it can mark a spelling that must not become a token.
 _GUARD = "\ud800"

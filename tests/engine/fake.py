@@ -80,7 +80,7 @@ class ScriptedModel:
     """Tests may set any attribute, also while it runs."""
 
     name, device = "scripted", "cpu"
-    max_seq, max_contexts, prefill_rows = 4096, 4, 64
+    max_seq, max_contexts, prefill_rows = 4096, DECODE_ROWS, 64
     kv_width, kv_dtype, kv_fingerprint, kv_lookahead = 1, np.dtype(np.float32), "scripted", 1
     can_draft = True
     kv_room = 1 << 30  # tokens, in all contexts together

@@ -1,5 +1,6 @@
 import asyncio
 import threading
+import weakref
 
 import pytest
 
@@ -172,6 +173,24 @@ def test_closing_finishes_every_request_and_frees_the_model():
         engine.submit(request())
 
 
+def test_a_closed_engine_lets_go_of_its_model(tmp_path):
+    models = [ScriptedModel(write_tokenizer(tmp_path), "ok")]
+    reference = weakref.ref(models[0])
+    engine = Engine(ModelOptions(), load=lambda *_: models.pop())
+    run(engine)
+    engine.close()
+    assert reference() is None
+
+
+def test_a_short_prompt_does_not_wait_for_all_of_a_long_one():
+    with scripted_engine(slots=2) as (engine, model):
+        model.gate.clear()
+        replies = [engine.submit(request(text)) for text in ("x" * 600, "Hi")]
+        model.gate.set()
+        short = [list(reply)[-1] for reply in replies][1]
+    assert short.prompt_tokens in model.prefills[:2]
+
+
 def test_a_reporter_that_raises_abandons_the_loading():
     def give_up(event):
         raise KeyboardInterrupt
@@ -182,8 +201,8 @@ def test_a_reporter_that_raises_abandons_the_loading():
     assert threading.active_count() <= threads
 
 
-def test_more_slots_than_contexts_are_refused():
-    with pytest.raises(GlmchatError, match="At most 4"), scripted_engine(slots=5):
+def test_more_slots_than_a_step_has_rows_are_refused():
+    with pytest.raises(GlmchatError, match="At most 16"), scripted_engine(slots=17):
         pass
 
 
