@@ -1,0 +1,43 @@
+// What the attention kernels share. Heads come in groups that read the same keys and values;
+// latent attention is one group, whose values are the first part of its keys.
+//
+// The grid is (rows, blocks of heads, splits). Each split attends to its own run of a row's keys,
+// and if there are several, merge_splits weighs their results together.
+#pragma once
+#include "cache.cuh"
+
+constexpr int TILE_KEYS = 32;
+
+struct Attention {
+  Rows rows;
+  Field keys, values;
+  const float* q;       // [R, H, VALUE]
+  const float* q_tail;  // the rest of each query, if keys are longer than values
+  const int* selection;
+  float* out;       // [R, H, splits, VALUE]
+  float* log_sums;  // [R, H, splits], to base 2
+  int tail_stride, selected;
+  int heads, group_heads, splits;
+  float scale;  // includes log2(e)
+
+  INLINE int key_count(int row) const {
+    int visible = rows.positions[row] + 1;
+    return selection ? min(visible, selected) : visible;
+  }
+
+  INLINE int split_keys(int count) const { return ceil_div(count, splits * TILE_KEYS) * TILE_KEYS; }
+
+  INLINE int position_of(int row, int key) const {
+    return selection ? selection[u64(row) * selected + key] : key;
+  }
+
+  template <int VALUE>
+  INLINE const float* query(int row, int head, int i) const {
+    u64 index = u64(row) * heads + head;
+    return i < VALUE ? q + index * VALUE + i : q_tail + index * tail_stride + (i - VALUE);
+  }
+
+  INLINE u64 result_index(int row, int head, int split) const {
+    return (u64(row) * heads + head) * splits + split;
+  }
+};

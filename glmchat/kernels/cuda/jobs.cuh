@@ -1,0 +1,136 @@
+// What a product multiplies and where its results go. The product kernels only do the arithmetic.
+//
+// They work on pairs of weight rows: two neighbours, or in a gated product the same row of gate
+// and of up. A job is cut into tiles of PAIRS pairs (along the grid's x) by TOKENS tokens (y).
+#pragma once
+#include "weights.cuh"
+
+template <Format F, bool IS_GATED, class X>
+struct Tile {
+  static constexpr int PAIR_ROWS = IS_GATED ? 1 : 2;
+
+  Parts parts[2];
+  Layout layout;
+  int first_row, end_row;
+  int first_token, tokens;
+  const int* order;  // if given, maps a token to its row of `out`
+  const X* x;
+  int x_stride, outs_per_input;
+  void* out;
+  float added_scale;
+  bool is_added;
+
+  // Rows and tokens past the end repeat the last one, and their results are dropped.
+  INLINE WeightRow<F> weight_row(int pair, int side) const {
+    int row = first_row + pair * PAIR_ROWS + (IS_GATED ? 0 : side);
+    return {parts[IS_GATED ? side : 0], layout, min(row, end_row - 1)};
+  }
+
+  INLINE int out_row(int token) const {
+    int index = first_token + min(token, tokens - 1);
+    return order ? order[index] : index;
+  }
+
+  INLINE const X* input(int out_row) const { return x + u64(out_row / outs_per_input) * x_stride; }
+
+  INLINE float2 gains() const { return {gain<F>(parts[0]), gain<F>(parts[IS_GATED])}; }
+
+  template <class Hidden>
+  INLINE void store(int out_row, int pair, float first, float second) const {
+    int row = first_row + pair * PAIR_ROWS;
+    if (row >= end_row) return;
+    u64 index = u64(out_row) * layout.rows + row;
+    if constexpr (IS_GATED) {
+      put((Hidden*)out + index, swiglu(first, second));
+    } else {
+      float* target = (float*)out + index;
+      bool has_second = row + 1 < end_row;
+      if (is_added) {  // each value has one writer, so this repeats to the bit
+        add_to_global(target, added_scale * first);
+        if (has_second) add_to_global(target + 1, added_scale * second);
+      } else if (has_second && u64(target) % 8 == 0) {
+        *(float2*)target = {first, second};
+      } else {
+        target[0] = first;
+        if (has_second) target[1] = second;
+      }
+    }
+  }
+};
+
+// Up to four matrices of one format, or gate and up, or one matrix with a block for each head.
+struct Dense {
+  static constexpr bool HAS_FIXED_WEIGHTS = true;
+
+  struct Target {
+    Parts parts;
+    Layout layout;
+    void* out;
+    int head_rows;
+    int end_tile;  // where this matrix's share of the grid ends
+  };
+
+  const void* x;
+  int x_stride, head_stride;
+  int tokens, token_tiles;
+  float added_scale;
+  int is_added;
+  Target targets[4];
+
+  template <class T, int PAIRS, int TOKENS>
+  INLINE T tile(int row_tile, int token_tile) const {
+    int which = 0;
+    while (row_tile >= targets[which].end_tile) which++;
+    if (which) row_tile -= targets[which - 1].end_tile;
+    const Target& target = targets[which];
+    constexpr int ROWS = PAIRS * T::PAIR_ROWS;
+    int head_tiles = ceil_div(target.head_rows, ROWS), head = row_tile / head_tiles;
+    T tile;
+    tile.parts[0] = target.parts, tile.parts[1] = targets[1].parts;
+    tile.layout = target.layout;
+    tile.first_row = head * target.head_rows + (row_tile - head * head_tiles) * ROWS;
+    tile.end_row = (head + 1) * target.head_rows;
+    tile.first_token = token_tile * TOKENS;
+    tile.tokens = min(TOKENS, tokens - tile.first_token);
+    tile.order = nullptr;
+    tile.x = decltype(tile.x)(x) + head * head_stride;
+    tile.x_stride = x_stride, tile.outs_per_input = 1;
+    tile.out = target.out;
+    tile.added_scale = added_scale, tile.is_added = is_added;
+    return tile;
+  }
+};
+
+// A token tile's worth of the picks of one expert. The unused ones come last, and are empty.
+struct PickGroup {
+  Parts gate, up, down;
+  int first, count;  // a range of the picks in their grouped order
+};
+
+// Gate and up, or down, of the experts that group_picks found.
+struct Routed {
+  static constexpr bool HAS_FIXED_WEIGHTS = false;
+
+  const void* x;
+  const PickGroup* groups;
+  const int* order;
+  void* out;
+  Layout layout;
+  int token_tiles, picks_per_input;
+
+  template <class T, int PAIRS, int TOKENS>
+  INLINE T tile(int row_tile, int token_tile) const {
+    const PickGroup& group = groups[token_tile];
+    T tile;
+    tile.parts[0] = T::PAIR_ROWS == 1 ? group.gate : group.down, tile.parts[1] = group.up;
+    tile.layout = layout;
+    tile.first_row = row_tile * PAIRS * T::PAIR_ROWS, tile.end_row = layout.rows;
+    tile.first_token = group.first, tile.tokens = group.count;
+    tile.order = order;
+    tile.x = decltype(tile.x)(x);
+    tile.x_stride = layout.columns, tile.outs_per_input = picks_per_input;
+    tile.out = out;
+    tile.added_scale = 0, tile.is_added = false;
+    return tile;
+  }
+};

@@ -1,0 +1,63 @@
+// Products in float32: exact mode, routers, and decode on unquantised weights.
+// A block takes four weight rows, and its threads share out the columns.
+#include "jobs.cuh"
+
+constexpr int PAIRS = 2, ROWS = 2 * PAIRS, COLUMNS = 8, MAX_WARPS = 8;
+
+template <int TOKENS, Format F, class T>
+INLINE void accumulate(const T& tile, float (&sums)[TOKENS][ROWS]) {
+  WeightRow<F> rows[ROWS];
+  const float* inputs[TOKENS];
+#pragma unroll
+  for (int r = 0; r < ROWS; r++) rows[r] = tile.weight_row(r / 2, r % 2);
+#pragma unroll
+  for (int t = 0; t < TOKENS; t++) inputs[t] = tile.input(tile.out_row(t));
+
+#pragma unroll 2
+  for (int at = threadIdx.x * COLUMNS; at < tile.layout.columns; at += blockDim.x * COLUMNS) {
+    Chunk<F, COLUMNS> chunks[ROWS];
+#pragma unroll
+    for (int r = 0; r < ROWS; r++) chunks[r] = rows[r].template load<COLUMNS>(at);
+#pragma unroll
+    for (int i = 0; i < COLUMNS / 4; i++)
+#pragma unroll
+      for (int t = 0; t < TOKENS; t++) {
+        float4 x = ((const float4*)(inputs[t] + at))[i];
+#pragma unroll
+        for (int r = 0; r < ROWS; r++) {
+          float2 a = chunks[r].floats(2 * i), b = chunks[r].floats(2 * i + 1);
+          sums[t][r] = fmaf(b.y, x.w, fmaf(b.x, x.z, fmaf(a.y, x.y, fmaf(a.x, x.x, sums[t][r]))));
+        }
+      }
+  }
+}
+
+template <Format F, class Job, bool IS_GATED, class X, int TOKENS>
+__global__ void __launch_bounds__(32 * MAX_WARPS) product_float(const __grid_constant__ Job job) {
+  __shared__ float partial[MAX_WARPS][TOKENS][ROWS];
+  begin_kernel();
+  for (int y = blockIdx.y; y < job.token_tiles; y += gridDim.y) {
+    auto tile = job.template tile<Tile<F, IS_GATED, X>, PAIRS, TOKENS>(blockIdx.x, y);
+    if (!tile.tokens) return;
+    float sums[TOKENS][ROWS] = {};
+    accumulate<TOKENS, F>(tile, sums);
+#pragma unroll
+    for (int t = 0; t < TOKENS; t++)
+#pragma unroll
+      for (int r = 0; r < ROWS; r++) {
+        float sum = warp_sum(sums[t][r]);
+        if (threadIdx.x % 32 == 0) partial[threadIdx.x / 32][t][r] = sum;
+      }
+    __syncthreads();
+
+    int token = threadIdx.x / PAIRS, pair = threadIdx.x % PAIRS;
+    if (token < tile.tokens) {
+      float first = 0, second = 0;
+      for (int warp = 0; warp < blockDim.x / 32; warp++)
+        first += partial[warp][token][2 * pair], second += partial[warp][token][2 * pair + 1];
+      float2 gains = tile.gains();
+      tile.template store<float>(tile.out_row(token), pair, first * gains.x, second * gains.y);
+    }
+    __syncthreads();
+  }
+}

@@ -1,0 +1,123 @@
+// Products with many tokens, which are bound by the tensor cores.
+// Each warp decodes 32 weight rows of its own, straight from global memory, and multiplies them
+// by the whole tile of tokens, which the block streams through shared memory.
+#include "jobs.cuh"
+
+#ifndef W_WARPS
+#define W_WARPS 8
+#endif
+constexpr int WARPS = W_WARPS, WARP_PAIRS = 16, STAGES = 3;
+constexpr int COPY_LANES = 8, COPY_TEAMS = 32 * WARPS / COPY_LANES;  // a team copies one token
+#ifndef W_SKIP
+#define W_SKIP 8
+#endif
+constexpr int SKIPPED = W_SKIP;  // octets of tokens are skipped this many at a time when absent
+
+// A step's activations, in 16-byte pieces. Piece i of each lane's columns lies in plane i, so that
+// a warp reads 32 neighbouring pieces; the padding spreads the writes over the banks.
+template <Format F, int TOKENS>
+struct Stage {
+  static constexpr int COLUMNS = lane_columns(F), PLANES = COLUMNS / 8, STEP = 4 * COLUMNS;
+  uint4 pieces[PLANES][4 * TOKENS + 8 / PLANES];
+
+  INLINE void start_loading(const Bf16* x, const u32 (&inputs)[TOKENS / COPY_TEAMS], int start,
+                            int columns) {
+#pragma unroll
+    for (int first = 0; first < 4 * PLANES; first += COPY_LANES) {
+      int piece = first + threadIdx.x % COPY_LANES, column = start + 8 * piece;
+      uint4* target = &pieces[piece % PLANES][threadIdx.x / COPY_LANES * 4 + piece / PLANES];
+#pragma unroll
+      for (int i = 0; i < TOKENS / COPY_TEAMS; i++)
+        start_copy(target + 4 * COPY_TEAMS * i, x + (inputs[i] + column), column < columns);
+    }
+    commit_copies();
+  }
+
+  INLINE void multiply(const Chunk<F, COLUMNS> (&chunks)[4], int tokens,
+                       float4 (&sums)[TOKENS / 8][2]) const {
+#pragma unroll
+    for (int i = 0; i < PLANES; i++) {
+      uint4 a[2][2];
+#pragma unroll
+      for (int m = 0; m < 4; m++)
+        a[m / 2][m % 2] = mma_operand(chunks[m / 2 * 2], chunks[m / 2 * 2 + 1], 2 * i + m % 2);
+#pragma unroll
+      for (int first = 0; first < TOKENS / 8; first += SKIPPED) {
+        if (first && 8 * first >= tokens) break;
+#pragma unroll
+        for (int o = first; o < first + SKIPPED; o++) {
+          uint4 x = pieces[i][32 * o + threadIdx.x % 32];
+          mma_bf16(sums[o][0], a[0][0], x.x, x.y);
+          mma_bf16(sums[o][1], a[1][0], x.x, x.y);
+          mma_bf16(sums[o][0], a[0][1], x.z, x.w);
+          mma_bf16(sums[o][1], a[1][1], x.z, x.w);
+        }
+      }
+    }
+  }
+};
+
+template <Format F, int TOKENS, class T>
+INLINE void accumulate(const T& tile, const int* out_rows, int pair, float4 (&sums)[TOKENS / 8][2]) {
+  using S = Stage<F, TOKENS>;
+  S* stages = (S*)dynamic_shared();
+  int columns = tile.layout.columns;
+  u32 inputs[TOKENS / COPY_TEAMS];
+  WeightRow<F> rows[4];
+#pragma unroll
+  for (int i = 0; i < TOKENS / COPY_TEAMS; i++)
+    inputs[i] = tile.input(out_rows[COPY_TEAMS * i + threadIdx.x / COPY_LANES]) - tile.x;
+#pragma unroll
+  for (int r = 0; r < 4; r++) rows[r] = tile.weight_row(pair + r / 2 * 8, r % 2);
+
+  Chunk<F, S::COLUMNS> next[4];
+  auto load_weights = [&](int start) {  // past the end, the activations are zero
+    int column = min(start + threadIdx.x % 4 * S::COLUMNS, columns - S::COLUMNS);
+#pragma unroll
+    for (int r = 0; r < 4; r++) next[r] = rows[r].template load<S::COLUMNS>(column);
+  };
+  load_weights(0);
+  for (int s = 0; s < STAGES - 1; s++) stages[s].start_loading(tile.x, inputs, s * S::STEP, columns);
+  int current = 0, spent = STAGES - 1;
+  for (int start = 0; start < columns; start += S::STEP) {
+    Chunk<F, S::COLUMNS> chunks[4] = {next[0], next[1], next[2], next[3]};
+    await_copies<STAGES - 2>();
+    __syncthreads();
+    load_weights(start + S::STEP);
+    stages[spent].start_loading(tile.x, inputs, start + (STAGES - 1) * S::STEP, columns);
+    stages[current].multiply(chunks, tile.tokens, sums);
+    spent = current, current = current == STAGES - 1 ? 0 : current + 1;
+  }
+  await_copies<0>();
+}
+
+template <Format F, class Job, bool IS_GATED, class X, int TOKENS>
+__global__ void __launch_bounds__(32 * WARPS, TOKENS == 64 && WARPS == 4 ? 3 : 1) product_wide(const __grid_constant__ Job job) {
+  __shared__ int out_rows[TOKENS];
+  int pair = threadIdx.x / 32 * WARP_PAIRS + threadIdx.x % 32 / 4;
+  begin_kernel();
+  for (int y = blockIdx.y; y < job.token_tiles; y += gridDim.y) {
+    auto tile = job.template tile<Tile<F, IS_GATED, X>, WARPS * WARP_PAIRS, TOKENS>(blockIdx.x, y);
+    if (!tile.tokens) return;
+    if (threadIdx.x < TOKENS) out_rows[threadIdx.x] = tile.out_row(threadIdx.x);
+    __syncthreads();
+    float4 sums[TOKENS / 8][2] = {};
+    accumulate<F, TOKENS>(tile, out_rows, pair, sums);
+
+    float2 gains = tile.gains();
+#pragma unroll
+    for (int o = 0; o < TOKENS / 8; o++) {
+      int token = 8 * o + threadIdx.x % 4 * 2;
+#pragma unroll
+      for (int m = 0; m < 2; m++) {
+        float4 sum = sums[o][m];
+        if (token < tile.tokens)
+          tile.template store<Bf16>(out_rows[token], pair + 8 * m, sum.x * gains.x, sum.z * gains.y);
+        if (token + 1 < tile.tokens)
+          tile.template store<Bf16>(out_rows[token + 1], pair + 8 * m, sum.y * gains.x,
+                                    sum.w * gains.y);
+      }
+    }
+    __syncthreads();
+  }
+}

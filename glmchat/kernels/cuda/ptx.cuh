@@ -1,0 +1,140 @@
+// All the inline assembly, behind small functions.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+#define INLINE __device__ __forceinline__
+
+struct Half { u16 bits; };
+struct Bf16 { u16 bits; };
+
+// In a graph on sm_90 or newer, a kernel may start while earlier ones still run. So every kernel
+// calls await_earlier_kernels before it exits or touches anything but dense weights.
+INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900 && !defined(LATE)
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+INLINE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#ifdef LATE
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+#endif
+}
+
+INLINE uint4* dynamic_shared() {
+  extern __shared__ uint4 shared[];
+  return shared;
+}
+
+INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Weights are not loaded as read-only data, or the compiler would delay their loads past barriers
+// to save registers.
+template <class T>
+INLINE T load_global(const T* source) {
+  __builtin_assume(__isGlobal(source));
+  return *source;
+}
+
+// Reads 16 bytes that will not be needed again, leaving L1 to the activations.
+INLINE uint4 load_once(const void* source) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(source));
+  return v;
+}
+
+INLINE void prefetch_to_l2(const void* source) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
+}
+
+INLINE void add_to_global(float* target, float value) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(target), "f"(value) : "memory");
+}
+
+// Unless `is_real`, reads nothing and writes zeros.
+INLINE void start_copy(uint4* shared, const void* source, bool is_real = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+               "l"(source), "r"(is_real ? 16 : 0));
+}
+
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;"); }
+
+template <int UNFINISHED>
+INLINE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(UNFINISHED) : "memory");
+}
+
+// Nibble i of the selector picks byte i from (low, high); its top bit asks for that byte's sign.
+INLINE u32 pick_bytes(u32 low, u32 high, u32 selector) {
+  u32 result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
+INLINE u32 bf16_pair(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+INLINE u32 half_pair(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+INLINE float to_float(Half value) {
+  float result;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(value.bits));
+  return result;
+}
+
+INLINE u32 bf16_pair_fma(u32 a, u32 b, u32 c) {
+  u32 result;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+// sums [16, 8] += a [16, 16] @ b [16, 8], across a warp. Lane 4g + t holds, as pairs along k:
+//   a: (row g, k 2t), (row g + 8, k 2t), (row g, k 2t + 8), (row g + 8, k 2t + 8)
+//   b: (k 2t, column g), (k 2t + 8, column g)
+// and the sums (g, 2t), (g, 2t + 1), (g + 8, 2t), (g + 8, 2t + 1).
+INLINE void mma_bf16(float4& sums, uint4 a, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+INLINE void mma_half(float4& sums, uint4 a, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+// Loads four 8 x 8 blocks of 16-bit values. Lane 8i + r names row r of block i.
+INLINE uint4 load_blocks(const uint4* shared_row) {
+  uint4 v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(shared_address(shared_row)));
+  return v;
+}
+
+INLINE uint4 load_blocks_transposed(const uint4* shared_row) {
+  uint4 v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(shared_address(shared_row)));
+  return v;
+}

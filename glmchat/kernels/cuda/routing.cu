@@ -1,0 +1,102 @@
+// Choosing experts, and sorting the choices by expert. A thread stands for an expert.
+#include "jobs.cuh"
+
+constexpr int MAX_EXPERTS = 1024;
+
+struct alignas(8) RouterRule {
+  int is_softmax, is_normalized;
+  float scale;
+  int groups, kept_groups;
+};
+
+// How many of the keys come before keys[own]: the greater, and equal ones at lower indices.
+INLINE int rank_of(const u32* keys, int count, int own) {
+  u32 key = keys[own];
+  int rank = 0;
+#pragma unroll 16
+  for (int i = 0; i < count; i++) rank += keys[i] > key || (keys[i] == key && i < own);
+  return rank;
+}
+
+INLINE bool is_in_kept_group(float merit, int experts, const RouterRule& rule) {
+  __shared__ float merits[MAX_EXPERTS];
+  __shared__ u32 group_keys[MAX_EXPERTS];
+  int expert = threadIdx.x, size = experts / rule.groups;
+  merits[expert] = merit;
+  __syncthreads();
+  if (expert < rule.groups) {
+    float best = LOWEST, second = LOWEST;
+    for (int i = expert * size; i < (expert + 1) * size; i++) {
+      second = fmaxf(second, fminf(best, merits[i]));
+      best = fmaxf(best, merits[i]);
+    }
+    group_keys[expert] = sort_key(size > 1 ? best + second : best);
+  }
+  __syncthreads();
+  return expert < experts && rank_of(group_keys, rule.groups, expert / size) < rule.kept_groups;
+}
+
+// A block for each row.
+__global__ void pick_experts(const float* logits, const float* bias, int experts, RouterRule rule,
+                             int count, int* picks, float* weights) {
+  __shared__ u32 keys[MAX_EXPERTS];
+  begin_kernel();
+  int expert = threadIdx.x;
+  bool is_expert = expert < experts;
+  float logit = is_expert ? logits[blockIdx.x * experts + expert] : LOWEST;
+  float lift = is_expert && bias ? bias[expert] : 0;
+  float score = 1 / (1 + expf(-logit));
+  if (rule.is_softmax) {
+    score = expf(logit - block_max(logit));
+    score /= block_sum(score);
+  }
+  bool is_kept = rule.kept_groups >= rule.groups || is_in_kept_group(score + lift, experts, rule);
+  keys[expert] = is_kept ? sort_key(score + lift) : 0;
+  __syncthreads();
+
+  int rank = is_expert ? rank_of(keys, experts, expert) : count;
+  if (rule.is_normalized) score /= block_sum(rank < count ? score : 0) + 1e-20f;
+  if (rank < count) {
+    picks[blockIdx.x * count + rank] = expert;
+    weights[blockIdx.x * count + rank] = rule.scale * score;
+  }
+}
+
+// One block. Lists the picks of present experts in `order`, and cuts each expert's run into groups.
+// Their order is left to chance: no product's result depends on a token's place in its tile.
+__global__ void group_picks(const int* picks, int count, const Parts* addresses, int experts,
+                            int group_size, int capacity, PickGroup* groups, int* order) {
+  __shared__ int cursors[MAX_EXPERTS];
+  __shared__ bool is_present[MAX_EXPERTS];
+  __shared__ int used_picks, used_groups;
+  begin_kernel();
+  int expert = threadIdx.x;
+  PickGroup group = {};
+  if (expert < experts) {
+    const Parts* own = addresses + 3 * expert;
+    group.gate = own[0], group.up = own[1], group.down = own[2];
+  }
+  is_present[expert] = group.gate.codes;
+  cursors[expert] = 0;
+  if (expert == 0) used_picks = used_groups = 0;
+  __syncthreads();
+
+#pragma unroll 8
+  for (int i = threadIdx.x; i < count; i += blockDim.x)
+    if (is_present[picks[i]]) atomicAdd(&cursors[picks[i]], 1);
+  __syncthreads();
+
+  if (int own = cursors[expert]) {
+    int first = cursors[expert] = atomicAdd(&used_picks, own);
+    int place = atomicAdd(&used_groups, ceil_div(own, group_size));
+    for (int done = 0; done < own; done += group_size) {
+      group.first = first + done, group.count = min(group_size, own - done);
+      groups[place++] = group;
+    }
+  }
+  __syncthreads();
+
+  for (int i = used_groups + threadIdx.x; i < capacity; i += blockDim.x) groups[i].count = 0;
+  for (int i = threadIdx.x; i < count; i += blockDim.x)
+    if (is_present[picks[i]]) order[atomicAdd(&cursors[picks[i]], 1)] = i;
+}

@@ -1,0 +1,92 @@
+// The operations that only move or scale values.
+#include "weights.cuh"
+
+template <class Word>
+__global__ void copy(const Word* source, Word* out, u64 bytes) {
+  begin_kernel();
+  u64 stride = u64(gridDim.x) * blockDim.x;
+  for (u64 i = blockIdx.x * blockDim.x + threadIdx.x; i < bytes / sizeof(Word); i += stride)
+    out[i] = source[i];
+}
+
+// Packs the first `columns` values of each row of x, as a product wants them.
+template <class X>
+__global__ void pack_rows(const float* x, int stride, int columns, int count, X* out) {
+  begin_kernel();
+  u32 first = 4 * (blockIdx.x * blockDim.x + threadIdx.x);
+  if (first >= count) return;
+  const float* source = x + u64(first / columns) * stride + first % columns;
+  struct alignas(4 * sizeof(X)) Four { X values[4]; } four;
+#pragma unroll
+  for (int i = 0; i < 4; i++) put(&four.values[i], source[i]);
+  *(Four*)(out + first) = four;
+}
+
+// A block for each row.
+template <class X>
+__global__ void normalize(const float* x, const float* weight, float eps, int width, X* out) {
+  let_next_kernel_start();
+  for (int i = 32 * threadIdx.x; i < width; i += 32 * blockDim.x) prefetch_to_l2(weight + i);
+  await_earlier_kernels();
+  x += u64(blockIdx.x) * width, out += u64(blockIdx.x) * width;
+
+  // Rows are taken SPAN values a thread at a time, so that their loads overlap.
+  constexpr int SPAN = 8;
+  float squares = 0;
+  for (int first = threadIdx.x; first < width; first += SPAN * blockDim.x)
+#pragma unroll
+    for (int s = 0; s < SPAN; s++) {
+      int i = first + s * blockDim.x;
+      float value = i < width ? x[i] : 0;
+      squares = fmaf(value, value, squares);
+    }
+  float factor = rsqrtf(block_sum(squares) / width + eps);
+  for (int first = threadIdx.x; first < width; first += SPAN * blockDim.x) {
+    float values[SPAN];
+#pragma unroll
+    for (int s = 0; s < SPAN; s++) {
+      int i = first + s * blockDim.x;
+      values[s] = i < width ? x[i] * factor * weight[i] : 0;
+    }
+#pragma unroll
+    for (int s = 0; s < SPAN; s++)
+      if (first + s * blockDim.x < width) put(out + first + s * blockDim.x, values[s]);
+  }
+}
+
+// For a gate and an up whose formats differ, so that no one product can take both.
+template <class X>
+__global__ void apply_gate(const float* gate, const float* up, int count, X* out) {
+  begin_kernel();
+  int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < count) put(out + i, swiglu(gate[i], up[i]));
+}
+
+// A block for each token.
+template <Format F>
+__global__ void embed(Parts parts, Layout layout, const int* tokens, float scale, float* out) {
+  begin_kernel();
+  WeightRow<F> row(parts, layout, tokens[blockIdx.x]);
+  float2* pairs = (float2*)(out + u64(blockIdx.x) * layout.columns);
+  float factor = gain<F>(parts);
+  for (int column = 8 * threadIdx.x; column < layout.columns; column += 8 * blockDim.x) {
+    auto chunk = row.template load<8>(column);
+#pragma unroll
+    for (int j = 0; j < 4; j++)
+      pairs[column / 2 + j] = {chunk.floats(j).x * factor * scale, chunk.floats(j).y * factor * scale};
+  }
+}
+
+// The grid is (rows, pieces of a row).
+__global__ void combine(const float* outputs, const float* weights, int picks, int width,
+                        float scale, float* out) {
+  begin_kernel();
+  u64 row = blockIdx.x;
+  int column = blockIdx.y * blockDim.x + threadIdx.x;
+  if (column >= width) return;
+  float before = out[row * width + column], sum = 0;
+#pragma unroll 8
+  for (int k = 0; k < picks; k++)
+    sum = fmaf(weights[row * picks + k], outputs[(row * picks + k) * width + column], sum);
+  out[row * width + column] = fmaf(scale, sum, before);
+}
