@@ -45,7 +45,7 @@ GROUPS: dict[str, tuple[Action, ...]] = {
         Action("next", "Show the next version", message_key="right"),
         Action("copy", "Copy a message", message_key="c"),
         Action("code", "Copy a code block", message_key="y", argument="[N]"),
-        Action("fold", "Fold or unfold reasoning and long text", "ctrl+o", "space"),
+        Action("fold", "Fold or unfold reasoning and files", "ctrl+o", "space"),
     ),
     "Writing": (
         Action("attach", "Add a text file to the next message", argument="FILE"),

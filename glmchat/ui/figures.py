@@ -1,6 +1,6 @@
 """Figures as the app writes them. None is one that is not known yet."""
 
-_SPARKS = "▁▂▃▄▅▆▇█"
+_SPARKS = "▁▂▃▄▅▆"  # the taller ones would touch the line above
 
 
 def number(value: float | None) -> str:
@@ -20,4 +20,4 @@ def counted(count: int, noun: str) -> str:
 def sparkline(values: list[float], width: int, top: float | None = None) -> str:
     values = values[-width:] if width > 0 else []
     top = top or max(values, default=0) or 1
-    return "".join(_SPARKS[round(7 * min(max(value / top, 0), 1))] for value in values)
+    return "".join(_SPARKS[round(5 * min(max(value / top, 0), 1))] for value in values)

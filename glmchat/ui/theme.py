@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from rich.style import Style
+from textual.color import Color
 from textual.theme import BUILTIN_THEMES, Theme
 
 
@@ -23,6 +24,13 @@ class Inks:
     number: Style
     tiers: tuple[Style, ...]  # by Tier
     heat: tuple[tuple[str, ...], ...] = ()  # by Tier: at rest, then ever more often fired
+    side: str = ""  # the panels' ground
+
+    def faded(self, ink: Style) -> Style:
+        if ink.color is None:
+            return self.faint
+        colour = Color.from_rich_color(ink.color).blend(Color.parse(self.side), 0.45)
+        return Style(color=colour.rich_color)
 
 
 def _coloured(name: str, *, dark: bool, heat: tuple[tuple[str, ...], ...], **hues: str) -> Theme:
@@ -43,6 +51,7 @@ def _coloured(name: str, *, dark: bool, heat: tuple[tuple[str, ...], ...], **hue
         number=ink["amber"],
         tiers=(ink["amber"], ink["blue"], ink["green"]),
         heat=heat,
+        side=hues["side"],
     )
     return Theme(
         name=name,

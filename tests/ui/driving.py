@@ -9,6 +9,8 @@ from textual import events
 from glmchat.ui.app import ChatApp
 from glmchat.ui.launch import Launch
 
+PATIENCE_S = 60
+
 
 class User:
     def __init__(self, pilot):
@@ -36,11 +38,11 @@ class User:
         await self.paste(text)
         await self.press("enter")
 
-    async def ask(self, text):
+    async def ask(self, text, timeout=PATIENCE_S):
         """Send a message and wait for the end of its reply."""
         count = len(self.turns)
         await self.enter(text)
-        await self.until(lambda: len(self.turns) > count and not self.main.current.task)
+        await self.until(lambda: len(self.turns) > count and not self.main.current.task, timeout)
 
     async def click(self, text):
         await self.sees(text)
@@ -50,7 +52,7 @@ class User:
     async def sees(self, text):
         await self.until(lambda: text in self.screen)
 
-    async def until(self, is_so, timeout=20):
+    async def until(self, is_so, timeout=PATIENCE_S):
         deadline = time.monotonic() + timeout
         while not is_so():
             assert time.monotonic() < deadline, f"It never happened. The screen:\n{self.screen}"

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from textual import events
 from textual.app import SuspendNotSupported
-from textual.binding import Binding
 from textual.message import Message
 from textual.widgets import TextArea
 
@@ -18,11 +17,6 @@ from glmchat.textfiles import harmless, read_text
 
 
 class Editor(TextArea):
-    BINDINGS = [
-        Binding("enter", "submit", priority=True),
-        Binding("ctrl+j,shift+enter,alt+enter", "new_line", priority=True),
-    ]
-
     @dataclass
     class Submitted(Message):
         text: str
@@ -40,11 +34,25 @@ class Editor(TextArea):
         self.replace(harmless(text), (0, 0), self.document.end)
         self.move_cursor(self.document.end)
 
-    def action_submit(self) -> None:
+    def submit(self) -> None:
         self.post_message(self.Submitted(self.text))
 
-    def action_new_line(self) -> None:
-        self._type("\n")
+    def complete(self) -> None:
+        self.screen.focus_next()
+
+    def on_key(self, event: events.Key) -> None:
+        """Bindings would act out of turn when keys come in a burst."""
+        match event.key:
+            case "enter":
+                self.submit()
+            case "tab":
+                self.complete()
+            case "ctrl+j" | "shift+enter" | "alt+enter":
+                self._type("\n")
+            case _:
+                return
+        event.prevent_default()
+        event.stop()
 
     def on_paste(self, event: events.Paste) -> None:
         event.prevent_default()

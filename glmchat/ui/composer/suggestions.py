@@ -7,7 +7,7 @@ from itertools import islice
 
 from glmchat.ui.actions import ACTIONS, key_label
 from glmchat.ui.canvas import Canvas
-from glmchat.ui.lines import BOLD, Line, fit, span, spread
+from glmchat.ui.lines import BOLD, PLAIN, Line, fit, span, spread
 
 _COMMAND = re.compile(r"/([a-z]*)(?:\s+(.*))?", re.DOTALL)
 _MOST_SHOWN = 7
@@ -82,7 +82,7 @@ class Suggestions(Canvas):
         if suggestions != self._offered:
             self._offered, self._at = suggestions, 0
             self.display = bool(suggestions)
-            self.styles.height = min(len(suggestions), _MOST_SHOWN)
+            self.styles.height = min(len(suggestions), _MOST_SHOWN) + 1
             self.redraw()
 
     def step(self, by: int) -> None:
@@ -90,10 +90,11 @@ class Suggestions(Canvas):
         self.redraw()
 
     def draw(self, width: int, height: int) -> list[Line]:
-        inks, first = self.inks, max(self._at - height + 1, 0)
-        lines = []
-        for each in self._offered[first : first + height]:
+        inks, first = self.inks, max(self._at - height + 2, 0)
+        keys = f" {self._at + 1} of {len(self._offered)} · Tab completes"
+        lines = [(span("─" * (width - len(keys)), inks.faint), span(keys, inks.muted))]
+        for each in self._offered[first : first + height - 1]:
             left = (span(f" {each.label:<17}", BOLD), span(each.summary, inks.muted))
             line = spread(left, [span(f" {each.key} ", inks.muted)], width)
-            lines.append(fit(line, width, inks.selected if each is self.chosen else inks.raised))
+            lines.append(fit(line, width, inks.selected if each is self.chosen else PLAIN))
         return lines

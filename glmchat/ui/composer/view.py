@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from textual.binding import Binding
 from textual.content import Content
 from textual.message import Message
 
@@ -11,12 +10,10 @@ from glmchat.textfiles import harmless
 from glmchat.ui.actions import ACTIONS, Wanted
 from glmchat.ui.composer.attachments import Attachment, join_message, split_message
 from glmchat.ui.composer.editor import Editor
-from glmchat.ui.composer.suggestions import Suggestions, parse_command, suggest
+from glmchat.ui.composer.suggestions import Suggestion, Suggestions, parse_command, suggest
 
 
 class Composer(Editor):
-    BINDINGS = [Binding("tab", "complete")]
-
     @dataclass
     class Sent(Message):
         text: str
@@ -26,7 +23,7 @@ class Composer(Editor):
         self.border_subtitle = "Enter sends · Ctrl+J new line"
         self._suggestions = suggestions
         self._files: list[Attachment] = []
-        self._purpose = self._interrupted = ""
+        self._purpose = self._interrupted = self._suggested_for = ""
         self._past: list[str] = []
         self._steps_back = 0
         self._unsent = ""  # what was being written when the history was entered
@@ -75,7 +72,14 @@ class Composer(Editor):
         self.border_title = Content(harmless("  ".join(parts))) or None
 
     def on_text_area_changed(self) -> None:
-        self._suggestions.offer([] if self._is_recalling else suggest(self.text))
+        self._suggestion()
+
+    def _suggestion(self) -> Suggestion | None:
+        """Keys can outrun the message that the text has changed."""
+        if self.text != self._suggested_for:
+            self._suggested_for = self.text
+            self._suggestions.offer([] if self._is_recalling else suggest(self.text))
+        return self._suggestions.chosen
 
     @property
     def _is_recalling(self) -> bool:
@@ -84,22 +88,18 @@ class Composer(Editor):
     def _recalled(self) -> str:
         return harmless(split_message(self._past[-self._steps_back])[1])
 
-    def action_complete(self) -> None:
-        if chosen := self._suggestions.chosen:
+    def complete(self) -> None:
+        if chosen := self._suggestion():
             self.put(chosen.text)
         else:
-            self.screen.focus_next()
+            self.screen.query_one("Transcript").focus()
 
-    def action_submit(self) -> None:
-        if chosen := self._suggestions.chosen:
-            is_fresh = chosen in suggest(self.text)  # keys can outrun the suggestions
-            if is_fresh and not chosen.is_whole:
-                self.put(chosen.text)
-                return
-            text = chosen.text if is_fresh else self.text
-        else:
-            text = self.text
-        if command := parse_command(text):
+    def submit(self) -> None:
+        chosen = self._suggestion()
+        text = chosen.text if chosen else self.text
+        if chosen and not chosen.is_whole:
+            self.put(text)
+        elif command := parse_command(text):
             self._run(text, *command)
         elif message := self.message:
             self.recall_from([*self._past, message])

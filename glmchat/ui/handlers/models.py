@@ -121,7 +121,7 @@ class Models(Handler):
         )
 
     async def _choose(self, *, is_first_run: bool = False) -> None:
-        choices = ModelScreen(self.launch.model, bool(self.responder), is_first_run)
+        choices = ModelScreen(self.launch.model, self.screen.seen.readings.latest, is_first_run)
         if name := await self.ask(choices):
             await self._switch(name)
 

@@ -1,7 +1,7 @@
 """The expert map: a row for each layer, coloured by tier and bright where experts just fired."""
 
 from functools import lru_cache
-from itertools import groupby
+from itertools import groupby, zip_longest
 
 import numpy as np
 from rich.segment import Segment
@@ -9,11 +9,12 @@ from rich.style import Style
 
 from glmchat.engine.messages import ExpertMap
 from glmchat.experts.counters import Tier
-from glmchat.ui.lines import PLAIN, Line, span
+from glmchat.ui.lines import PLAIN, Line, span, width_of
 from glmchat.ui.theme import Inks
 
-_SHADES = 4  # a pixel is tier * _SHADES + shade
-_GLYPHS = ("·ooO", "▒▒**", "██##")  # without colour; by Tier, then shade
+_SHADES = 4  # a dot is tier * _SHADES + shade
+_NOTHING = -1
+_GLYPHS = ("·ooo", "▒***", "█###")  # without colour; by Tier, then shade
 _TIER_NAMES = {Tier.VRAM: "VRAM", Tier.RAM: "RAM", Tier.DISK: "disk"}
 
 
@@ -21,54 +22,63 @@ class ExpertPicture:
     def __init__(self, now: ExpertMap, before: ExpertMap | None) -> None:
         before = before or now
         self.fired = now.picks - before.picks
+        self._is_resting = not self.fired.any()
+        self._activity = now.picks if self._is_resting else self.fired
         # An expert flashes in the tier it was taken from, so that a miss looks like one.
         self.tiers = np.where(self.fired > 0, before.tiers, now.tiers)
 
     def lines(self, width: int, height: int, inks: Inks) -> list[Line]:
         """Draw the map and its legend in at most `height` lines."""
         layers, experts = self.tiers.shape
-        rows = height - 1
-        is_halved = inks.has_colour and (layers > rows or 2 * experts > width)
-        down = -(-layers // (2 * rows if is_halved else rows))
-        across = -(-experts // width)
-        pixels = (
-            self._pixels(down, across).repeat(min(max(width // experts, 1), 2), axis=1).tolist()
-        )
-        if is_halved:
-            lower = [*pixels[1::2], [-1] * len(pixels[0])]
-            cells = [zip(*pair, strict=True) for pair in zip(pixels[::2], lower, strict=False)]
-        else:
-            cells = [zip(row, row, strict=True) for row in pixels]
-        return [*(_run_together(row, inks) for row in cells), self._legend(down * across, inks)]
+        rows, dot_width = height - 1, max(min(width // experts, 4), 1)
+        is_halved = inks.has_colour and (layers > rows or dot_width == 1)
+        down, across = min(layers, rows * (1 + is_halved)), min(experts, width)
+        dots = self._dots(down, across, inks.has_colour).repeat(dot_width, axis=1).tolist()
+        uppers, lowers = (dots[::2], dots[1::2]) if is_halved else (dots, dots)
+        pairs = zip_longest(uppers, lowers, fillvalue=[_NOTHING] * len(dots[0]))
+        legend = self._legend(layers * experts / (down * across), width, inks)
+        return [*(_run_together(upper, lower, inks) for upper, lower in pairs), legend]
 
-    def _pixels(self, down: int, across: int) -> np.ndarray:
-        tiers, fired = self.tiers.astype(np.int64), self.fired
-        if down * across > 1:  # experts that share a pixel should share a tier
+    def _dots(self, down: int, across: int, has_colour: bool) -> np.ndarray:
+        tiers, fired = self.tiers.astype(np.int64), self._activity
+        if (down, across) != tiers.shape:  # experts that share a dot should share a tier
             order = np.argsort(-tiers, axis=1, kind="stable")
             tiers, fired = (np.take_along_axis(grid, order, axis=1) for grid in (tiers, fired))
-        counts = _summed(np.ones_like(tiers), down, across)
-        fired = _summed(fired, down, across)
-        shades = np.ceil((_SHADES - 1) * fired / max(fired.max(), 1))
-        return (np.rint(_summed(tiers, down, across) / counts) * _SHADES + shades).astype(int)
+        fired = _shrunk(fired, down, across)
+        if self._is_resting:
+            shades = (fired > fired.mean()) & has_colour
+        else:
+            brightest = np.quantile(fired[fired > 0], 0.95)
+            shades = np.ceil((_SHADES - 1) * np.clip(fired / brightest, 0, 1))
+        return (np.rint(_shrunk(tiers, down, across)) * _SHADES + shades).astype(int)
 
-    def _legend(self, experts_a_pixel: int, inks: Inks) -> Line:
-        line = []
+    def _legend(self, experts_a_dot: float, width: int, inks: Inks) -> Line:
+        line: Line = ()
         for tier, name in _TIER_NAMES.items():
             if tier is not Tier.VRAM or (self.tiers == tier).any():
                 swatch = "■" if inks.has_colour else _GLYPHS[tier][0]
-                line += [span(swatch, inks.tiers[tier]), span(f" {name}  ", inks.muted)]
-        firing = "bright: firing" if inks.has_colour else "# * o: firing"
-        scale = f"{experts_a_pixel} to a dot, by tier" if experts_a_pixel > 1 else ""
-        return (*line, span(firing, inks.muted), span(f"  {scale}", inks.muted))
+                line += (span(swatch, inks.tiers[tier]), span(f" {name}  ", inks.muted))
+        if inks.has_colour:
+            notes = ["vivid: most used" if self._is_resting else "vivid: firing"]
+        else:
+            notes = ["#*o firing"]
+        notes += [f"  {experts_a_dot:.2g} a dot, sorted by tier"] * (experts_a_dot > 1)
+        for note in notes:
+            line += (span(note, inks.muted),) * (width_of(line) + len(note) <= width)
+        return line
 
 
-def _summed(grid: np.ndarray, down: int, across: int) -> np.ndarray:
-    grid = np.add.reduceat(grid, np.arange(0, grid.shape[0], down), axis=0)
-    return np.add.reduceat(grid, np.arange(0, grid.shape[1], across), axis=1)
+def _shrunk(grid: np.ndarray, down: int, across: int) -> np.ndarray:
+    """Take the means of `down` by `across` nearly equal parts."""
+    for parts in (down, across):
+        edges = np.arange(parts + 1) * len(grid) // parts
+        grid = (np.add.reduceat(grid, edges[:-1]) / np.diff(edges)[:, None]).T
+    return grid
 
 
-def _run_together(cells: "zip[tuple[int, int]]", inks: Inks) -> Line:
-    return tuple(_run(*cell, len(list(run)), inks) for cell, run in groupby(cells))
+def _run_together(upper: list[int], lower: list[int], inks: Inks) -> Line:
+    runs = groupby(zip(upper, lower, strict=True))
+    return tuple(_run(*cell, len(list(run)), inks) for cell, run in runs)
 
 
 @lru_cache(maxsize=4096)
@@ -76,5 +86,7 @@ def _run(upper: int, lower: int, length: int, inks: Inks) -> Segment:
     if not inks.has_colour:
         return Segment(_GLYPHS[upper // _SHADES][upper % _SHADES] * length, PLAIN)
     colours = [colour for shades in inks.heat for colour in shades]
-    ground = colours[lower] if lower >= 0 else None
+    if upper == lower:
+        return Segment(" " * length, Style(bgcolor=colours[upper]))
+    ground = None if lower == _NOTHING else colours[lower]
     return Segment("▀" * length, Style(color=colours[upper], bgcolor=ground))

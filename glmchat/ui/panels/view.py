@@ -1,7 +1,5 @@
 """The column of panels."""
 
-from rich.segment import Segment
-
 from glmchat.engine.messages import ExpertMap, ModelInfo
 from glmchat.ui.canvas import Canvas
 from glmchat.ui.figures import number, percent, sparkline
@@ -10,6 +8,8 @@ from glmchat.ui.panels.expert_map import ExpertPicture
 from glmchat.ui.panels.gauges import Gauges, has_gpu
 from glmchat.ui.panels.readings import Readings
 from glmchat.ui.panels.watcher import Observed
+
+_ADVICE = 140  # characters
 
 
 class Observations:
@@ -30,67 +30,65 @@ class Observations:
         self._experts, self.advice = observed.experts, observed.advice
 
 
-class MapPanel(Canvas):
+class Instrument(Canvas):
     def __init__(self, seen: Observations) -> None:
         super().__init__()
         self.seen = seen
 
-    def draw(self, width: int, height: int) -> list[Line]:
-        return self._map(width, height, button("Esc", self.inks.muted, "map")) or self._nothing(
-            width
-        )
 
-    def _map(self, width: int, height: int, corner: Segment) -> list[Line]:
+class MapPanel(Instrument):
+    def draw(self, width: int, height: int) -> list[Line]:
+        return self._map(width, height, "Esc") or self._nothing(width)
+
+    def _map(self, width: int, height: int, key: str) -> list[Line]:
+        """The sentence always has the same room, so that the map holds still."""
         advice = paragraph(self.seen.advice, width) if self.seen.advice else []
-        picture, rows = self.seen.picture, height - len(advice) - 1
+        picture, rows = self.seen.picture, height - 1 - max(len(advice), _ADVICE // width + 1)
         if picture is None or rows < 4:
             return advice
         layers, experts = picture.tiers.shape
         title = (span("Experts", BOLD), span(f"  {layers} layers of {experts}", self.inks.muted))
+        corner = button(key, BOLD + self.inks.accent, "map")
         lines = [spread(title, [corner], width), *picture.lines(width, rows, self.inks)]
         return [*lines, *[()] * (len(lines) + len(advice) < height), *advice]
 
     def _nothing(self, width: int) -> list[Line]:
         is_remote = self.seen.info is not None and self.seen.info.device == "remote"
         why = "This server does not report its engine." if is_remote else "No model is loaded yet."
-        return paragraph(why, width, self.inks.muted)
+        return [(), *paragraph(why, width, self.inks.muted)]
 
 
 class Panels(MapPanel):
     def draw(self, width: int, height: int) -> list[Line]:
         now, info = self.seen.readings.latest, self.seen.info
         if now is None or info is None:
-            return [(), *self._nothing(width)]
-        gauges = Gauges(self.seen.readings, info, width, self.inks)
-        speeds, memory = gauges.speeds(now), gauges.memory(now)
-        lines = [*[()] * (height > 30), *speeds, (), *memory, ()]
-        return lines + self._map(width, height - len(lines), button("F8", self.inks.muted, "map"))
+            return self._nothing(width)
+        gauges = Gauges(self.seen.readings, now, width, self.inks)
+        lines = [*[()] * (height > 30), *gauges.speeds(), (), *gauges.memory(info.max_seq), ()]
+        return lines + self._map(width, height - len(lines), "F8")
 
 
-class Ticker(Canvas):
+class Ticker(Instrument):
     """The main figures in one line, for when the panels are hidden."""
-
-    def __init__(self, seen: Observations) -> None:
-        super().__init__()
-        self.seen = seen
 
     def draw(self, width: int, height: int) -> list[Line]:
         read, inks = self.seen.readings, self.inks
-        if read.latest is None or read.speed.value is None:
+        if read.latest is None:
             return []
         disk, ram, vram = inks.tiers
-        is_gpu = has_gpu(read.latest)
+        for_gpu = has_gpu(read.latest)
         figures = [
-            *[("VRAM", percent(read.vram_hits.value), vram)] * is_gpu,
+            *[("VRAM", percent(read.vram_hits.value), vram)] * for_gpu,
             ("RAM", percent(read.ram_hits.value), ram),
             ("disk", percent(read.disk_reads.value), disk),
             ("fetch", f"{number(read.fetch_ms.value)} ms", PLAIN),
             ("GPU idle", percent(read.gpu_idle.value), PLAIN)
-            if is_gpu
+            if for_gpu
             else ("waiting", percent(read.waiting.value), PLAIN),
         ]
-        line = [span(f" {number(read.speed.value)}", BOLD), span(" tok/s", inks.muted)]
+        line: Line = (span(f" {number(read.speed.value)}", BOLD), span(" tok/s", inks.muted))
         for name, value, ink in figures:
-            line += [span(f"  {name} ", inks.muted), span(value, ink)]
-        trend = sparkline(read.speed.history, min(width - width_of(line) - 2, 12))
-        return [spread((), (span(trend, inks.accent), *line, span(" ")), width)]
+            figure = (span(f"  {name} ", inks.muted), span(value, ink))
+            line += figure * (width_of(line + figure) < width)
+        trend = sparkline(read.speed.history, min(width - width_of(line) - 3, 24))
+        return [spread(line, [span(f"{trend} ", inks.faded(inks.accent))], width)]

@@ -21,7 +21,7 @@ from glmchat.ui.handlers.models import Models
 from glmchat.ui.handlers.switches import Switches
 from glmchat.ui.launch import Launch
 from glmchat.ui.open_chat import Change, OpenChat, explain
-from glmchat.ui.panels.view import Observations, Panels, Ticker
+from glmchat.ui.panels.view import Instrument, Observations, Panels, Ticker
 from glmchat.ui.panels.watcher import Observed
 from glmchat.ui.sidebar import Sidebar, title_of
 from glmchat.ui.transcript.view import Transcript
@@ -127,12 +127,16 @@ class ChatScreen(Screen[None]):
     def on_observed(self, observed: Observed) -> None:
         if observed.responder is self.models.responder:
             self.seen.add(observed)
-            for view in (self.ticker, *self.app.screen.query("MapPanel")):
-                view.redraw()  # type: ignore[attr-defined]
+            for view in self.app.screen.query(Instrument):
+                view.redraw()
 
     def on_resize(self, event: events.Resize) -> None:
         self.switches.fit_regions(event.size.width)
         self.show_state()
+
+    def on_screen_resume(self) -> None:
+        for view in self.query(Instrument):
+            view.redraw()
 
     def on_descendant_focus(self) -> None:
         self.show_state()

@@ -4,10 +4,10 @@ from typing import TypeVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding
-from textual.containers import Vertical
+from textual.containers import Horizontal, Vertical
 from textual.content import Content
 from textual.screen import ModalScreen
-from textual.widgets import Static
+from textual.widgets import Button, Static
 
 from glmchat.textfiles import harmless
 from glmchat.ui.composer.editor import Editor
@@ -31,7 +31,7 @@ class Dialog(ModalScreen[T | None]):
 
     def compose(self) -> ComposeResult:
         with Vertical(classes="dialog") as frame:
-            frame.border_title, frame.border_subtitle = plain(self._heading), plain(self._keys)
+            frame.border_title, frame.border_subtitle = self._heading, self._keys or None
             yield from self.body()
 
     def body(self) -> ComposeResult:
@@ -39,14 +39,25 @@ class Dialog(ModalScreen[T | None]):
 
 
 class Confirm(Dialog[bool]):
-    BINDINGS = [Binding("y", "dismiss(True)"), Binding("n", "dismiss")]
+    AUTO_FOCUS = "#no"
+    BINDINGS = [
+        Binding("y", "dismiss(True)"),
+        Binding("n", "dismiss"),
+        Binding("left,right", "app.focus_next"),
+    ]
 
     def __init__(self, heading: str, question: str, verb: str) -> None:
-        super().__init__(heading, f"y {verb} · Esc cancel")
-        self._question = question
+        super().__init__(heading, "")
+        self._question, self._verb = question, verb
 
     def body(self) -> ComposeResult:
         yield Static(plain(self._question))
+        with Horizontal(classes="buttons"):
+            yield Button(f"{self._verb.capitalize()} (y)", id="yes", compact=True)
+            yield Button("Cancel (n)", id="no", compact=True)
+
+    def on_button_pressed(self, pressed: Button.Pressed) -> None:
+        self.dismiss(pressed.button.id == "yes")
 
 
 class Ask(Dialog[str]):

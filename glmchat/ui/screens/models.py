@@ -1,6 +1,7 @@
 """The presets, with what to expect of each here, and a field for any other model."""
 
 from dataclasses import replace
+from functools import partial
 
 from textual import work
 from textual.app import ComposeResult
@@ -9,6 +10,7 @@ from textual.widgets import Input, OptionList, Static
 from textual.widgets.option_list import Option
 
 from glmchat.checkpoint.presets import PRESETS, Preset, find_preset, is_on_disk
+from glmchat.engine.messages import Telemetry
 from glmchat.options import ModelOptions
 from glmchat.ui.background import off_thread
 from glmchat.ui.open_chat import explain
@@ -21,12 +23,13 @@ _FIRST_RUN = "glmchat needs a model. The starter runs anywhere, and F9 changes i
 class ModelScreen(Dialog[str]):
     AUTO_FOCUS = "OptionList"
 
-    def __init__(self, options: ModelOptions, is_loaded: bool, is_first_run: bool) -> None:
+    def __init__(self, options: ModelOptions, loaded: Telemetry | None, is_first_run: bool) -> None:
         heading = "Welcome to glmchat" if is_first_run else "Models"
         super().__init__(heading, "Enter choose · Tab another model · Esc close")
         self._options, self._is_first_run = options, is_first_run
         self._current = find_preset(options.model)
-        self._is_loaded = is_loaded
+        self._is_loaded = loaded is not None
+        self._held = (loaded.vram_bytes, loaded.ram_bytes) if loaded else (0, 0)
 
     def body(self) -> ComposeResult:
         if self._is_first_run:
@@ -47,7 +50,7 @@ class ModelScreen(Dialog[str]):
     async def _add_forecasts(self) -> None:
         for preset in PRESETS.values():
             options = replace(self._options, model=preset.name)
-            card = self._card(preset, await off_thread(lambda: _outlook(options)))  # noqa: B023
+            card = self._card(preset, await off_thread(partial(_outlook, options, self._held)))
             self.query_one(OptionList).replace_option_prompt(preset.name, card)
 
     def _card(self, preset: Preset, outlook: Content) -> Content:
@@ -71,11 +74,11 @@ class ModelScreen(Dialog[str]):
             self.dismiss(name)
 
 
-def _outlook(options: ModelOptions) -> Content:
+def _outlook(options: ModelOptions, held: tuple[int, int]) -> Content:
     try:
         from glmchat.bench.forecast import forecast
 
-        expected = forecast(options)
+        expected = forecast(options, held=held)
     except Exception as error:
         return plain(explain(error), "$error")
     mark, style = ("✓", "$success") if expected.fits else ("✗", "$error")

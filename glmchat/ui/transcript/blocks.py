@@ -166,4 +166,4 @@ def _facts(reply: Turn) -> list[str]:
     )
     facts = [f"{number(tokens / seconds)} tok/s"] if tokens and seconds else []
     facts += [counted(tokens, "token")] if tokens else []
-    return facts + [f"{cached:,} of {prompt:,} reused"] * bool(prompt)
+    return facts + [f"prompt: {cached:,} of {prompt:,} reused"] * bool(prompt)

@@ -9,12 +9,11 @@ from pygments.util import ClassNotFound
 from rich.segment import Segment
 from rich.style import Style
 
-from glmchat.ui.lines import ITALIC, PLAIN, Line, button, fit, span, spread, width_of
+from glmchat.ui.lines import ITALIC, PLAIN, Line, button, fit, indent, span, spread, width_of
 from glmchat.ui.theme import Inks
 
 _CHUNK_LINES = 16
 _LONGEST_HIGHLIGHTED = 40_000  # characters; some lexers are far from linear
-_MARGIN = Segment(" ", PLAIN)
 
 
 def code_lines(code: str, language: str, width: int, inks: Inks, *, is_growing: bool) -> list[Line]:
@@ -40,7 +39,8 @@ def _highlight(code: str, language: str, width: int, inks: Inks) -> list[Line]:
     for row in Segment.split_lines(tokens):
         length = width_of(row)
         parts = Segment.divide(row, range(room, length + room, room)) if length > room else [row]
-        lines += [fit((_MARGIN, *part), width, inks.raised) for part in parts]
+        folded = indent(map(tuple, parts), span(" "), span("↪", inks.faint))
+        lines += [fit(line, width, inks.raised) for line in folded]
     return lines
 
 
