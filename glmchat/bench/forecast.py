@@ -97,7 +97,7 @@ def predict(blueprint: Blueprint, plan: Plan, known: Rates) -> Pace:
         return getattr(known, name) or getattr(TYPICAL, name)
 
     in_vram, cached = hits(vram_slots), hits(vram_slots + plan.ram.main.slots)
-    read = picks * expert_bytes + _dense_bytes_read(blueprint, plan)
+    read = picks * expert_bytes + dense_bytes_read(blueprint, plan)
     disk_s = (picks - cached) * expert_bytes / rate("disk")
     compute_s, link_s = read / (_CPU_EFFICIENCY * rate("memory")), 0.0
     if plan.vram:
@@ -111,7 +111,7 @@ def format_speed(tok_s: float) -> str:
     return f"{float(f'{tok_s:.2g}'):,g} tok/s"
 
 
-def _dense_bytes_read(blueprint: Blueprint, plan: Plan) -> float:
+def dense_bytes_read(blueprint: Blueprint, plan: Plan) -> float:
     """Plain decode passes over the MTP layer, and reads one row of an untied embedding."""
     model, mtp = blueprint.model, f"model.layers.{blueprint.model.layers}."
     values = {name: np.prod(shape) for name, shape in blueprint.census.tensors.items()}

@@ -1,5 +1,6 @@
 """Measure speed, and what a precision costs."""
 
-from glmchat.cli import bench_quality, bench_speed
+from glmchat.cli import bench_quality, bench_speed, bench_streaming
 
 COMMANDS = {"speed": bench_speed.run, "quality": bench_quality.run}
+COMMANDS |= bench_streaming.COMMANDS

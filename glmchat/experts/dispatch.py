@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from glmchat.experts.assist import Assist
+from glmchat.experts.routes import RouteRecorder
 from glmchat.experts.stopwatch import Stopwatch
 from glmchat.experts.tiers import Tiers, Wave
 from glmchat.kernels.base import DECODE_ROWS, Array, Backend, Mailbox
@@ -36,6 +37,7 @@ class Dispatcher:
     ) -> None:
         self.tiers = tiers
         self.assist = assist
+        self.recorder: RouteRecorder | None = None
         self.stopwatch = Stopwatch(tiers.mover.link, tiers.counters)
         self._ops = ops
         catalog = self._catalog = tiers.catalog
@@ -54,7 +56,7 @@ class Dispatcher:
     def announce(self, rows: int) -> None:
         """Send the host what `run` needs. Recordable."""
         self._ops.copy(self.picks[:rows], self._announced.device[:rows])
-        if self.assist and rows <= DECODE_ROWS:
+        if self.assist and not self._ops.is_prefill(rows):
             self._ops.copy(self.x[:rows], self.assist.x.device[:rows])
 
     def run(self, layer: int, rows: int, meanwhile: Callable[[], None] | None) -> None:
@@ -73,7 +75,8 @@ class Dispatcher:
             ahead = self._ahead(layer + 1, picks.size)
             waves = self.tiers.deliver(keys, counts[ids] / rows, is_sweep=True, ahead=ahead)
         else:
-            in_place = self.assist.choose(keys) if self.assist else []
+            if self.assist and not self._ops.is_prefill(rows):
+                in_place = self.assist.choose(keys)
             waves = self.tiers.deliver(keys, 1.0, is_sweep=False, in_place=in_place)
         hits = next(waves)
         if meanwhile:
@@ -85,6 +88,8 @@ class Dispatcher:
         if self.assist and in_place:
             self.assist.compute(in_place, picks, self.outputs)
         self.tiers.pick_counts[layer] += counts
+        if self.recorder and not self._ops.is_prefill(rows):
+            self.recorder.note(layer, picks)
 
     def begin_resident(self) -> None:
         if self._resident_version != self.tiers.layout_version:
@@ -103,6 +108,9 @@ class Dispatcher:
         first_keys = np.arange(self._catalog.layers)[:, None, None] * self._catalog.per_layer
         counts = np.bincount((picks + first_keys).ravel(), minlength=len(self._catalog))
         self.tiers.count_resident(counts)
+        if self.recorder:
+            for layer, chosen in enumerate(picks):
+                self.recorder.note(layer, chosen)
 
     def _ahead(self, layer: int, picks: int) -> list[int]:
         per_layer = self._catalog.per_layer
@@ -120,9 +128,11 @@ class Dispatcher:
         addresses[:, 0] = 0
         for key, slot in wave:
             addresses[key % self._catalog.per_layer] = slot.parts
-        program = order.programs.get(rows) or partial(self._obey, order, rows)
-        if rows <= DECODE_ROWS and rows not in order.programs:
-            program = order.programs[rows] = self._ops.record(program)
+        program: Callable[[], None] = partial(self._obey, order, rows)
+        if not self._ops.is_prefill(rows):
+            if rows not in order.programs:
+                order.programs[rows] = self._ops.record(program)
+            program = order.programs[rows]
         order.fence = self.stopwatch.run(program, after_fetch)
 
     def _obey(self, order: _Order, rows: int) -> None:

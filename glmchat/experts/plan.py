@@ -127,13 +127,16 @@ class _Home:
                 "positions. Lower it or leave it out."
             )
         longest = options.max_seq or footprint.max_positions
-        room = budget - overhead - footprint.dense_bytes
+        first_kv = kv_bytes(min(longest, _FIRST_TOKENS))
+        banks = (bank for bank in (footprint.main, footprint.mtp) if bank)
+        least_pools = sum(_LEAST_STAGING * _slot_bytes(name, bank) for bank in banks)
+        room = budget - overhead - footprint.dense_bytes - first_kv - least_pools
         self.rows = _chunk_rows(footprint, room, longest, _slot_bytes(name, footprint.main))
         fixed = {
             "the program": overhead,
             "dense weights": footprint.dense_bytes,
             "scratch": footprint.scratch_bytes(self.rows),
-            "KV": kv_bytes(min(longest, _FIRST_TOKENS)),
+            "KV": first_kv,
         }
         self.tier = _plan_tier(name, budget, fixed, slots, footprint)
         unused = budget - sum(fixed.values()) - self.tier.nbytes

@@ -51,8 +51,10 @@ class Warmer:
         """Read one batch, and say whether there was anything to read."""
         policy = self._tiers.policy
         with self._lock:
-            room = sum(policy.capacity.values()) - sum(policy.filled.values())
-            if not room or self._tiers.is_resident:
+            room = min(len(policy.tiers), sum(policy.capacity.values())) - sum(
+                policy.filled.values()
+            )
+            if not room:
                 return False
             count = min(room, max(1, _BATCH_BYTES // self._tiers.catalog.encoding.nbytes))
             keys = self._order[policy.tiers[self._order] == int(Tier.DISK)][:count].tolist()

@@ -15,9 +15,9 @@ from glmchat.kernels.formats import Encoding, HostMatrix, MlpEncoding
 
 Array: TypeAlias = Any  # NumPy's or CuPy's; models slice and reshape them, and nothing more
 
-# Up to this many rows, a row's result does not depend on its neighbours or their number, to the
-# bit. More rows are a prefill: one sequence at consecutive positions, free to round differently.
-DECODE_ROWS = 16
+# Decode and prefill have kernels of their own, which round differently. In each, a row's result
+# does not depend on its neighbours or their number, to the bit.
+DECODE_ROWS = 16  # the most rows of a decode step
 TILE_ROWS = 1024  # the most rows that any operation gets, but for `experts`, `combine` and `copy`
 PAGE_TOKENS = 64
 
@@ -108,10 +108,15 @@ class Backend(ABC):
     """
 
     name: str
+    is_prefilling = False  # set by the model, so that a prompt rounds alike however it is cut up
 
     def __init__(self, is_exact: bool) -> None:
         self.is_exact = is_exact
         self.kv_dtype = np.dtype(np.float32 if is_exact else np.float16)
+
+    def is_prefill(self, rows: int) -> bool:
+        """Whether that many rows take the prefill kernels: one sequence, consecutive positions."""
+        return self.is_prefilling or rows > DECODE_ROWS
 
     @abstractmethod
     def zeros(self, shape: tuple[int, ...], dtype: type | np.dtype = np.float32) -> Array: ...

@@ -26,6 +26,7 @@ class Batch:
     selection: Array | None  # the positions that the latest indexer chose
     scores: Array  # the indexer's, [rows at a time, positions]
     scratch: dict[str, Array]
+    first_row: int = 0  # of a tile, in its chunk
 
     def __len__(self) -> int:
         return len(self.residual)
@@ -39,6 +40,7 @@ class Batch:
     def part(self, rows: slice) -> "Batch":
         return replace(
             self,
+            first_row=rows.start,
             tokens=self.tokens[rows],
             rows=self.rows[rows],
             seen_from=self.seen_from[rows],

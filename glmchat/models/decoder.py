@@ -95,10 +95,17 @@ class Decoder:
         with self._pass(self.dispatcher, [(context, tokens)]):
             self._workspace.describe(tokens, np.arange(len(context.tokens), length), context.index)
             batch = self._workspace.batch(len(tokens), length)
-            self._build(batch, is_kept=False, on_layer=on_layer).finish()()
+            program = self._build(batch, is_kept=False, on_layer=on_layer).finish()
+            self.ops.is_prefilling = True
+            try:
+                program()
+            finally:
+                self.ops.is_prefilling = False
             wanted = batch.residual if all_logits else batch.residual[-1:]
             logits = [self._head(wanted[span]) for span in spans(len(wanted), DECODE_ROWS)]
         self._advance([(context, tokens)])
+        if self.dispatcher.recorder:
+            self.dispatcher.recorder.begin_request()
         return np.concatenate(logits)
 
     def step(self, batch: Sequence[tuple[Context, Sequence[int]]]) -> np.ndarray:

@@ -18,6 +18,7 @@ from glmchat.experts.assist import Assist
 from glmchat.experts.drive import Drive
 from glmchat.experts.machine import available_ram
 from glmchat.experts.plan import Plan, make_plan
+from glmchat.experts.routes import RouteRecorder
 from glmchat.experts.warming import Warmer
 from glmchat.kernels.base import Backend
 from glmchat.kernels.devices import choose_gpu, open_backend, open_link
@@ -43,6 +44,9 @@ def load_model(options: ModelOptions, report: Reporter = ignore) -> Decoder:
     plan = plan_memory(blueprint, options, report)
     if blueprint.caveat:
         report(Notice(blueprint.caveat))
+    recorder = options.record_routes and RouteRecorder(
+        options.record_routes, blueprint.catalog.layers
+    )
     weights = source.fingerprint()
     model = build_model(blueprint, plan, options, report, paths.cache_dir() / "usage" / weights)
     model.folder = folder
@@ -51,6 +55,9 @@ def load_model(options: ModelOptions, report: Reporter = ignore) -> Decoder:
     )
     precision = f"{_KV_VERSION} {weights} {blueprint.dense} {options.exact}"
     model.kv_fingerprint = xxhash.xxh3_128_hexdigest(precision.encode())
+    if recorder:
+        model.dispatcher.recorder = recorder
+        model.resources.callback(recorder.close)
     model.warmer.start()
     return model
 

@@ -1,0 +1,45 @@
+"""Replaying routes through the engine's own placement policy, with no weights at all."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from glmchat.experts.counters import Tier
+from glmchat.experts.policy import Policy
+from glmchat.experts.routes import Trace
+
+
+def replay(policy: Policy, steps: Iterable[np.ndarray], top: Tier) -> np.ndarray:
+    """Run steps of [rows, layers, picks], and count the experts that were found in each Tier."""
+    found = np.zeros(len(Tier), np.int64)
+    for step in steps:
+        policy.age()
+        layers = step.shape[1]
+        first_keys = np.arange(layers)[:, None] * (len(policy.tiers) // layers)
+        for picks in (step + first_keys).swapaxes(0, 1):
+            keys = picks[0] if len(picks) == 1 else np.unique(picks)
+            found += np.bincount(policy.tiers[keys], minlength=len(Tier))
+            policy.credit(keys)
+            policy.protect(keys)
+            policy.admit(keys.tolist(), top)
+    return found
+
+
+def measure_cache(trace: Trace, vram_slots: int, ram_slots: int) -> dict[str, Any]:
+    steps, layers = trace.tokens[:, None], trace.routes.shape[2]
+    experts = layers * (int(trace.routes.max()) + 1)
+    policy = Policy(experts, vram_slots, ram_slots)
+    replay(policy, steps[: trace.warm_tokens], Tier.VRAM)
+    tokens = len(steps) - trace.warm_tokens
+    disk, ram, vram = (replay(policy, steps[trace.warm_tokens :], Tier.VRAM) / tokens).tolist()
+    return {
+        "experts": experts,
+        "tokens": tokens,
+        "vram_slots": vram_slots,
+        "ram_slots": ram_slots,
+        "vram_hits_per_token": vram,
+        "ram_hits_per_token": ram,
+        "vram_misses_per_token": ram + disk,
+        "disk_reads_per_token": disk,
+    }

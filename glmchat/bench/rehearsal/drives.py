@@ -1,0 +1,58 @@
+"""The file of experts: on a real disk, or in memory behind a simulated drive."""
+
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from glmchat.bench.rehearsal.weights import RandomWeights
+from glmchat.checkpoint.files import appearing_whole, require_space
+from glmchat.errors import GlmchatError
+from glmchat.experts.catalog import Piece
+from glmchat.experts.drive import Drive
+from glmchat.progress import Notice, Reporter
+from glmchat.units import format_size
+
+
+class SimulatedDrive(Drive):
+    """Serves one read at a time at a fixed rate, however many are waiting."""
+
+    def __init__(self, rate: float) -> None:
+        super().__init__(is_direct=False)
+        self._rate = rate
+        self._free_at = 0.0
+        self._queue = threading.Lock()
+
+    def read(self, piece: Piece, out: np.ndarray) -> None:
+        with self._queue:
+            done = self._free_at = max(time.perf_counter(), self._free_at) + piece.size / self._rate
+        super().read(piece, out)
+        time.sleep(max(0, done - time.perf_counter()))
+
+
+def keep_on_disk(weights: RandomWeights, report: Reporter) -> None:
+    """Write the file unless an earlier run has."""
+    path, size = weights.file, weights.file_bytes
+    if path.is_file() and path.stat().st_size == size:
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    require_space(path.parent, size, "The rehearsal", "Choose another drive with --folder.")
+    report(Notice(f"Writing {format_size(size)} of random experts to {path}, once."))
+    with appearing_whole(path) as file:
+        weights.write_experts(file)
+
+
+@contextmanager
+def kept_in_memory(weights: RandomWeights) -> Iterator[None]:
+    """Point `weights` at a file that lives in RAM and vanishes with the process."""
+    if not hasattr(os, "memfd_create"):
+        raise GlmchatError("A simulated drive needs Linux. Leave --drive-gbps out.")
+    with open(os.memfd_create("experts"), "wb") as file:
+        weights.write_experts(file)
+        file.flush()
+        weights.file = Path(f"/proc/self/fd/{file.fileno()}")
+        yield

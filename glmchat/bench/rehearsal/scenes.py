@@ -1,0 +1,107 @@
+"""The things a rehearsal times. Each starts from tiers that are as warm as the trace makes them."""
+
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import Any
+
+import xxhash
+
+from glmchat.bench.rehearsal import seating
+from glmchat.bench.rehearsal.setup import Rehearsal
+from glmchat.engine.messages import Request
+from glmchat.errors import GlmchatError
+from glmchat.experts.counters import TierCounters
+from glmchat.options import ReplyOptions
+
+Figures = dict[str, Any]
+# The prompt's last token and one step, which records the pass, come before the timed ones.
+_LEAD_IN = 2
+FIRST_TOKENS = 30  # how many the baseline runs
+
+
+class Scenes:
+    def __init__(self, rehearsal: Rehearsal) -> None:
+        self._engine, self._stage, self._trace = rehearsal.engine, rehearsal.stage, rehearsal.trace
+        self._model = rehearsal.stage.model
+        self._openings = itertools.count()
+
+    def decode(
+        self, tokens: int, context: int, drive: Callable[[ReplyOptions], None] | None = None
+    ) -> Figures:
+        """`drive` makes the request in place of this method, as the chat app does."""
+        first = max(0, self._trace.warm_tokens - _LEAD_IN)
+        seating.warm(self._model.experts, self._trace.tokens[:first, None])
+        self._stage.cue(self._trace.tokens, first, skipped=context - 1)
+        options = ReplyOptions(max_tokens=tokens + _LEAD_IN, seed=0, draft="off")
+        if drive:
+            drive(options)
+        else:
+            self._reply(context, options)
+        take = self._stage.take
+        times, counters = take.times[-tokens - 1 :], take.counters[-tokens - 1 :]
+        early = min(FIRST_TOKENS, tokens)
+        return {
+            "tokens": tokens,
+            "context": context,
+            "tok_s": tokens / (times[-1] - times[0]),
+            "first_tokens_tok_s": early / (times[early] - times[0]),
+            **self._usage(counters[0], counters[-1], times[-1] - times[0], tokens),
+            "logits": xxhash.xxh3_64_hexdigest(repr(take.logits[-tokens:]).encode()),
+            "logits_finite": take.is_finite,
+        }
+
+    def prefill(self, tokens: int) -> Figures:
+        first = self._trace.warm_tokens
+        seating.warm(self._model.experts, self._trace.tokens[:first, None])
+        self._stage.cue(self._trace.tokens, first)
+        before, began = replace(self._model.experts.counters), time.perf_counter()
+        self._reply(tokens, ReplyOptions(max_tokens=1, draft="off"))
+        seconds, take = time.perf_counter() - began, self._stage.take
+        return {
+            "tokens": tokens,
+            "tok_s": tokens / seconds,
+            **self._usage(before, take.counters[-1], seconds, tokens),
+            "logits_finite": take.is_finite,
+        }
+
+    def verify(self, steps: int) -> Figures:
+        """Time the trace's own steps, all rows of each at once, as when drafts are checked."""
+        routes, first = self._trace.routes, max(0, self._trace.warm_steps - 1)
+        rows = routes.shape[1]
+        if rows < 2:
+            raise GlmchatError("This trace has no drafts to verify. Leave --verify-steps out.")
+        seating.warm(self._model.experts, routes[:first])
+        self._stage.cue(routes.reshape(-1, *routes.shape[2:]), first * rows)
+        context = self._model.open_context()  # the engine is idle
+        try:
+            for _ in range(steps + 1):
+                self._stage.step([(context, range(rows))])
+        finally:
+            context.close()
+        take = self._stage.take
+        seconds = take.times[-1] - take.times[0]
+        usage = self._usage(take.counters[0], take.counters[-1], seconds, steps)
+        return {"steps": steps, "rows": rows, "steps_s": steps / seconds, **usage}
+
+    def _reply(self, prompt_tokens: int, options: ReplyOptions) -> None:
+        # No two prompts open alike, so none is served from another's KV.
+        rest = (n * 7919 % self._model.vocabulary for n in range(1, prompt_tokens))
+        for _ in self._engine.submit(
+            Request(options=options, prompt=[next(self._openings), *rest])
+        ):
+            pass
+
+    def _usage(
+        self, before: TierCounters, after: TierCounters, seconds: float, count: int
+    ) -> Figures:
+        used = {name: value - getattr(before, name) for name, value in asdict(after).items()}
+        counted = ("vram_hits", "ram_hits", "assisted", "disk_reads")
+        moved = ("disk_bytes", "upload_bytes", "download_bytes")
+        return {
+            "seconds": seconds,
+            "each": {name: used[name] / count for name in counted + moved}
+            | {"fetch_ms": 1000 * used["fetch_s"] / count},
+            "gpu_idle": 1 - used["gpu_busy_s"] / seconds if self._model.device == "cuda" else None,
+        }

@@ -1,0 +1,109 @@
+"""A rehearsal's model and engine, set up for one scenario."""
+
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, cast
+
+from glmchat import paths
+from glmchat.bench.rehearsal import seating
+from glmchat.bench.rehearsal.drives import SimulatedDrive, keep_on_disk, kept_in_memory
+from glmchat.bench.rehearsal.routes import generate_trace
+from glmchat.bench.rehearsal.stage import Stage, write_language
+from glmchat.bench.rehearsal.weights import RandomWeights
+from glmchat.checkpoint.outlines import OUTLINES
+from glmchat.engine.thread import Engine
+from glmchat.errors import GlmchatError
+from glmchat.experts.counters import Tier
+from glmchat.experts.plan import Plan
+from glmchat.experts.routes import Trace
+from glmchat.kernels.devices import choose_gpu
+from glmchat.models.blueprint import Blueprint
+from glmchat.models.decoder import Decoder
+from glmchat.models.loading import build_model, plan_for, plan_memory
+from glmchat.options import ModelOptions
+from glmchat.progress import Reporter
+
+
+@dataclass(frozen=True)
+class Scenario:
+    experts_in: Literal["disk", "ram", "vram"] = "disk"  # the lowest tier that is used
+    drive_rate: float | None = None  # bytes a second of a simulated drive
+    layers: int | None = None
+    folder: Path | None = None  # for the file of experts
+    config: dict[str, Any] = field(default_factory=lambda: OUTLINES["glm-5.2"])
+    folds: int = 864  # 17.3 GB
+
+
+class Rehearsal:
+    """Holds an engine whose tiers `warm` prepares, and the routes to run on it."""
+
+    def __init__(
+        self, scenario: Scenario, options: ModelOptions, trace: Trace | None, report: Reporter
+    ) -> None:
+        self.scenario = scenario
+        self.config = _shortened(scenario)
+        self.trace = _fitted(trace, self.config)
+        if scenario.experts_in == "vram" and not choose_gpu(options.device):
+            raise GlmchatError("--experts-in vram needs a GPU. Use --experts-in ram on the CPU.")
+        folder = scenario.folder or paths.cache_dir()
+        self.weights = RandomWeights(self.config, folder / "rehearsal-experts.bin", scenario.folds)
+        with ExitStack() as resources:
+            if scenario.drive_rate:
+                resources.enter_context(kept_in_memory(self.weights))
+            self._language = Path(resources.enter_context(tempfile.TemporaryDirectory()))
+            write_language(self._language, self.config["vocab_size"])
+            self.engine = Engine(options, report, load=self._load)
+            resources.callback(self.engine.close)
+            self.close = resources.pop_all().close
+
+    def _load(self, options: ModelOptions, report: Reporter) -> Decoder:
+        scenario = self.scenario
+        blueprint = self.blueprint = Blueprint(self.weights, options)
+        plan = self._plan(blueprint, options, report)
+        if not scenario.drive_rate:
+            keep_on_disk(self.weights, report)
+        model = build_model(blueprint, plan, options, report)
+        model.name, model.folder, model.can_draft = "rehearsal", self._language, False
+        if scenario.drive_rate:
+            model.experts.mover.readers.drive = SimulatedDrive(scenario.drive_rate)
+        if scenario.experts_in != "disk":
+            seating.seat_all(model.experts, Tier[scenario.experts_in.upper()], scenario.folds)
+        self.stage = Stage(model)
+        return cast(Decoder, self.stage)
+
+    def _plan(self, blueprint: Blueprint, options: ModelOptions, report: Reporter) -> Plan:
+        scenario, slots = self.scenario, {}
+        if scenario.layers:
+            # Fewer layers get the share of the whole model's slots that would be theirs.
+            whole = plan_for(RandomWeights(scenario.config, self.weights.file, 1), options)
+            share = len(blueprint.catalog) / whole.footprint.main.experts
+            for name, tier in ("vram_slots", whole.vram), ("ram_slots", whole.ram):
+                if tier:
+                    slots[name] = round(tier.main.slots * share)
+        if scenario.experts_in != "disk":
+            slots |= {"ram_slots": 0} | {f"{scenario.experts_in}_slots": scenario.folds}
+        return plan_memory(blueprint, replace(options, **slots), report)  # type: ignore[arg-type]
+
+
+def _shortened(scenario: Scenario) -> dict[str, Any]:
+    config = scenario.config
+    least, most = config["first_k_dense_replace"] + 1, config["num_hidden_layers"]
+    if scenario.layers and not least <= scenario.layers <= most:
+        raise GlmchatError(f"--layers must be from {least} to {most}.")
+    return config | {"num_hidden_layers": scenario.layers or most}
+
+
+def _fitted(trace: Trace | None, config: dict[str, Any]) -> Trace:
+    layers = config["num_hidden_layers"] - config["first_k_dense_replace"]
+    experts, picks = config["n_routed_experts"], config["num_experts_per_tok"]
+    if trace is None:
+        return generate_trace(layers, experts, picks)
+    shape = trace.routes.shape
+    if shape[2] < layers or shape[3] != picks or trace.routes.max() >= experts:
+        raise GlmchatError(
+            f"The trace has {shape[2]} layers of {shape[3]} picks, and the rehearsal needs "
+            f"{layers} of {picks} from {experts}. `glmchat bench cache` replays any shape."
+        )
+    return replace(trace, routes=trace.routes[:, :, :layers])

@@ -1,0 +1,68 @@
+"""A rehearsal's figures, for people."""
+
+from glmchat.bench.rehearsal.scenes import Figures
+from glmchat.units import format_size
+
+_HEADINGS = (
+    "",
+    "context",
+    "speed",
+    "VRAM",
+    "RAM",
+    "on CPU",
+    "disk",
+    "GB read",
+    "GB up",
+    "GB down",
+    "GPU idle",
+    "of ceiling",
+)
+
+
+def describe_rehearsal(figures: Figures) -> str:
+    ceilings = ", ".join(
+        f"{name} {rate / 1e9:,.2f} GB/s" for name, rate in figures["ceilings"].items() if rate
+    )
+    rows = [_HEADINGS, *(_row(scene, figures) for scene in figures["scenes"])]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = (
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+        for name, *cells in rows
+    )
+    drive = f", drive: {figures['drive']}" if figures["drive"] else ""
+    return "\n".join(
+        [
+            f"GLM-5.2's shapes with synthetic weights and {figures['routes']} routes: "
+            f"{figures['layers']} layers on {figures['device']}{drive}",
+            f"Slots: {figures['vram_slots']:,} in VRAM, {figures['ram_slots']:,} in RAM. "
+            f"Peak: {format_size(figures['vram_bytes'])} of VRAM, "
+            f"{format_size(figures['peak_ram_bytes'])} of RAM",
+            f"Ceilings: {ceilings}",
+            "",
+            *table,
+            "",
+            "Experts and bytes are per token (verify: per step).",
+        ]
+    )
+
+
+def _row(scene: Figures, figures: Figures) -> tuple[str, ...]:
+    each, ceilings = scene["each"], figures["ceilings"]
+    rate, unit = (scene["tok_s"], "tok/s") if "tok_s" in scene else (scene["steps_s"], "steps/s")
+    floors = {
+        "disk": each["disk_bytes"] / (ceilings["disk"] or float("inf")),
+        "link": each["upload_bytes"] / (ceilings["link"] or float("inf")),
+    }
+    if "context" in scene:
+        home = "vram" if ceilings["vram"] else "memory"
+        floors[home] = figures["weight_bytes_per_token"] / ceilings[home]
+    limit = max(floors, key=floors.__getitem__)
+    return (
+        scene["scene"],
+        f"{scene.get('context', scene.get('tokens', 0)):,}",
+        f"{rate:.3g} {unit}" if rate < 1000 else f"{rate:,.0f} {unit}",
+        *(f"{each[name]:.1f}" for name in ("vram_hits", "ram_hits", "assisted", "disk_reads")),
+        *(f"{each[f'{name}_bytes'] / 1e9:.2f}" for name in ("disk", "upload", "download")),
+        "-" if scene["gpu_idle"] is None else f"{scene['gpu_idle']:.0%}",
+        f"{floors[limit] * rate:.0%} {limit}" if floors[limit] else "-",
+    )

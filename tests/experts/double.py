@@ -1,0 +1,148 @@
+"""A GPU made of host memory and threads, whose lanes run late by random amounts."""
+
+import ctypes
+import random
+import threading
+import time
+from functools import partial
+from queue import SimpleQueue
+
+from glmchat.kernels.base import Backend
+from glmchat.kernels.cuda.probe import Gpu
+from glmchat.kernels.devices import open_backend
+from glmchat.models import loading
+
+
+class Fence(threading.Event):
+    time = None
+
+    def synchronize(self):
+        assert self.wait(60), "a lane is stuck"
+
+    def pass_now(self):
+        self.time = time.perf_counter()
+        self.set()
+
+
+class Lane:
+    def __init__(self, seed, delay):
+        self.errors = []
+        self._delay = partial(dawdle, random.Random(seed), delay)
+        self._jobs = SimpleQueue()
+        self.run = self._jobs.put
+        threading.Thread(target=self._work, daemon=True).start()
+
+    def copy(self, target, source, size):
+        self.run(self._delay)
+        self.run(partial(ctypes.memmove, target, source, size))
+
+    def run_late(self, job):
+        self.run(self._delay)
+        self.run(job)
+
+    def after(self, fence):
+        if fence:
+            self.run(fence.synchronize)
+
+    def mark(self, is_timed=False):
+        fence = Fence()
+        self.run(fence.pass_now)
+        return fence
+
+    def _work(self):
+        while job := self._jobs.get():
+            try:
+                job()
+            except Exception as error:
+                self.errors.append(error)
+
+
+def dawdle(rng, delay):
+    if delay and rng.random() < 0.3:
+        time.sleep(delay * rng.random())
+
+
+class Link:
+    can_pin = True
+
+    def __init__(self, seed=0, delay=0.0):
+        self.compute, self.up, self.down = (Lane(3 * seed + n, delay) for n in range(3))
+
+    def seconds_between(self, start, stop):
+        return stop.time - start.time
+
+    def pin(self, memory):
+        return self.can_pin
+
+    def close(self):
+        for lane in (self.up, self.compute, self.down):
+            lane.mark().synchronize()
+            lane.run(None)
+            assert not lane.errors
+
+
+class LateBackend:
+    """The CPU's operations, each run some time after its call on the link's compute lane."""
+
+    name = "cuda"
+    _AT_ONCE = ("zeros", "mailbox", "address", "matrix", "constant", "is_prefill", "close")
+
+    def __init__(self, host, link):
+        self._host, self._lane = host, link.compute
+        self._is_recording = False
+
+    @property
+    def is_prefilling(self):
+        return self._host.is_prefilling
+
+    @is_prefilling.setter
+    def is_prefilling(self, value):
+        self.synchronize()
+        self._host.is_prefilling = value
+
+    def __getattr__(self, name):
+        member = getattr(self._host, name)
+        if name in self._AT_ONCE or name not in vars(Backend):
+            return member
+
+        def operation(*arguments):
+            call = partial(member, *arguments)
+            call() if self._is_recording else self._lane.run_late(call)
+
+        return operation
+
+    def record(self, operations):
+        self.synchronize()
+        self._is_recording = True
+        try:
+            return partial(self._lane.run_late, self._host.record(operations))
+        finally:
+            self._is_recording = False
+
+    def upload(self, values, out):
+        self._lane.run_late(partial(self._host.upload, values.copy(), out))
+
+    def download(self, buffer):
+        self.synchronize()
+        return buffer.copy()
+
+    def synchronize(self):
+        self._lane.mark().synchronize()
+
+
+def install(monkeypatch, delay=0.0):
+    """Make `--device cuda` load onto the double."""
+    links = []
+
+    def open_double(device, is_exact, threads, report):
+        host = open_backend("cpu", is_exact, 1)
+        if device == "cpu":
+            return host
+        links.append(Link(len(links), delay))
+        return LateBackend(host, links[-1])
+
+    gpu = Gpu("double", 4 << 30, 4 << 30)
+    monkeypatch.setattr(loading, "choose_gpu", lambda device, *_: None if device == "cpu" else gpu)
+    monkeypatch.setattr(loading, "open_backend", open_double)
+    monkeypatch.setattr(loading, "open_link", lambda ops: links[-1] if ops.name == "cuda" else None)
+    monkeypatch.setattr(loading, "_link_rate", lambda ops, link: 1e6)

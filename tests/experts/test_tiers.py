@@ -1,0 +1,210 @@
+import random
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+import pytest
+
+from glmchat.errors import GlmchatError
+from glmchat.experts import catalog
+from glmchat.experts.counters import Tier, TierCounters
+from glmchat.experts.drive import Drive, Readers
+from glmchat.experts.mover import Mover
+from glmchat.experts.slots import SlotPool
+from glmchat.experts.tiers import Tiers
+from glmchat.experts.warming import Warmer
+from glmchat.kernels.host import allocate
+from tests.experts import double
+from tests.experts.shelf import LAYERS, PER_LAYER, Shelf
+
+EXPERTS = LAYERS * PER_LAYER
+
+
+class MoodyDrive(Drive):
+    """Scribbles on its target first, so that a slot in use cannot survive being read into."""
+
+    fails_at = None
+
+    def __init__(self, delay):
+        super().__init__()
+        self._dawdle = partial(double.dawdle, random.Random(0), delay)
+
+    def read(self, piece, out):
+        out.fill(0xFF)
+        self._dawdle()
+        if self.fails_at is not None:
+            self.fails_at -= 1
+            if self.fails_at == 0:
+                raise GlmchatError("the drive is gone")
+        super().read(piece, out)
+
+
+@pytest.fixture(scope="module")
+def shelf(tmp_path_factory):
+    return Shelf(tmp_path_factory.mktemp("shelf"))
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(catalog, "_PIECE", 16384)
+
+
+@contextmanager
+def tiers_of(shelf, vram_slots, ram_slots, staging=2, delay=0.0):
+    memory = []
+
+    def pool(slots, slot_bytes):
+        memory.append(allocate((slots + staging) * slot_bytes))
+        return SlotPool(memory[-1].ctypes.data, slot_bytes, slots, staging, shelf.catalog.packed)
+
+    link = None if vram_slots is None else double.Link(delay=delay)
+    vram = link and pool(vram_slots, shelf.catalog.vram_slot_bytes)
+    readers = Readers(MoodyDrive(delay))
+    ram = pool(ram_slots, shelf.catalog.ram_slot_bytes)
+    try:
+        yield Tiers(Mover(shelf.catalog, ram, vram, link, readers, TierCounters()))
+    finally:
+        readers.close()
+        if link:
+            link.close()
+
+
+def run_step(shelf, tiers, picks, is_sweep=False):
+    """Do what a pass does, with a check of each slot's bytes for a kernel."""
+    link = tiers.mover.link
+    tiers.policy.age()
+    for layer, ids in enumerate(picks):
+        keys = np.sort(ids) + layer * PER_LAYER
+        following = range((layer + 1) * PER_LAYER, min(layer + 2, LAYERS) * PER_LAYER)
+        tiers.settle()
+        delivered = []
+        for wave in tiers.deliver(keys, 1.0, is_sweep, ahead=following if is_sweep else ()):
+            for key, slot in wave:
+                delivered.append(key)
+                kernel = partial(shelf.check, key, slot.parts.copy())
+                link.compute.run_late(kernel) if link else kernel()
+        assert sorted(delivered) == keys.tolist()
+    tiers.settle()
+
+
+def random_picks(rng, most=PER_LAYER):
+    return [rng.permutation(PER_LAYER)[: rng.integers(1, most + 1)] for _ in range(LAYERS)]
+
+
+def assert_books_match_slots(tiers):
+    policy, mover = tiers.policy, tiers.mover
+    in_vram, in_ram = (
+        set(np.flatnonzero(policy.tiers == t).tolist()) for t in (Tier.VRAM, Tier.RAM)
+    )
+    mirrored = in_vram if policy.capacity[Tier.RAM] >= EXPERTS else set()
+    assert set(mover.ram.held) == in_ram | mirrored
+    assert set(mover.vram.held if mover.vram else ()) == in_vram
+    assert len(in_vram) <= policy.capacity[Tier.VRAM] and len(in_ram) <= policy.capacity[Tier.RAM]
+
+
+@pytest.mark.parametrize("staging", [1, 2, 7])
+@pytest.mark.parametrize(
+    ("vram_slots", "ram_slots"),
+    [(0, 0), (1, 1), (3, 0), (0, 3), (4, 6), (3, EXPERTS), (None, 0), (None, 5)],
+)
+def test_no_kernel_sees_a_half_filled_or_reused_slot(shelf, vram_slots, ram_slots, staging):
+    rng = np.random.default_rng(staging)
+    with tiers_of(shelf, vram_slots, ram_slots, staging, delay=0.001) as tiers:
+        for step in range(12):
+            run_step(shelf, tiers, random_picks(rng), is_sweep=step % 4 == 1)
+            assert_books_match_slots(tiers)
+            if step % 5 == 4:
+                tiers.resize(int(rng.integers(staging, tiers.pool.most_slots + 1)))
+                assert_books_match_slots(tiers)
+
+
+def test_the_check_notices_a_missing_fence(shelf, monkeypatch):
+    monkeypatch.setattr(double.Lane, "after", lambda self, fence: None)
+    with pytest.raises(AssertionError), tiers_of(shelf, 1, 1, delay=0.001) as tiers:
+        for step in range(6):
+            run_step(shelf, tiers, random_picks(np.random.default_rng(step)))
+
+
+@pytest.mark.parametrize("is_sweep", [False, True])
+@pytest.mark.parametrize("vram_slots", [None, 2])
+def test_a_failed_read_fails_the_step_and_leaves_the_tiers_sound(shelf, vram_slots, is_sweep):
+    rng = np.random.default_rng(0)
+    with tiers_of(shelf, vram_slots, 3, delay=0.001) as tiers:
+        for fails_at in range(1, 30, 7):
+            tiers.mover.readers.drive.fails_at = fails_at
+            with pytest.raises(GlmchatError, match="the drive is gone"):
+                run_step(shelf, tiers, [np.arange(PER_LAYER)] * LAYERS, is_sweep)
+            tiers.abandon()
+            assert_books_match_slots(tiers)
+            run_step(shelf, tiers, random_picks(rng))
+
+
+def test_what_leaves_vram_is_found_in_ram(shelf):
+    with tiers_of(shelf, 3, 3) as tiers:
+        for expert in (0, 1, 0):
+            run_step(shelf, tiers, [[expert]] * LAYERS)
+        assert (tiers.counters.disk_reads, tiers.counters.vram_hits + tiers.counters.ram_hits) == (
+            6,
+            3,
+        )
+        assert tiers.counters.download_bytes > 0
+
+
+def test_nothing_is_written_back_when_ram_holds_every_expert(shelf):
+    rng = np.random.default_rng(0)
+    with tiers_of(shelf, 3, EXPERTS) as tiers:
+        for _ in range(20):
+            run_step(shelf, tiers, random_picks(rng))
+        assert tiers.counters.disk_reads == EXPERTS
+        assert tiers.counters.download_bytes == 0
+
+
+def test_a_sweep_leaves_the_warm_experts_where_they_are(shelf):
+    with tiers_of(shelf, 3, 3) as tiers:
+        for expert in (0, 1):
+            run_step(shelf, tiers, [[expert]] * LAYERS)
+        warm, read = tiers.placement(), tiers.counters.disk_bytes
+        run_step(shelf, tiers, [np.arange(PER_LAYER)] * LAYERS, is_sweep=True)
+        assert (tiers.placement() == warm).all()
+        assert tiers.counters.disk_bytes - read == (EXPERTS - 6) * shelf.catalog.encoding.nbytes
+
+
+def test_more_ram_is_said_to_help_only_as_far_as_it_would(shelf):
+    with tiers_of(shelf, None, 3) as tiers:
+        for step in range(200):
+            run_step(shelf, tiers, [[step % 4]] * LAYERS)
+        slot = shelf.catalog.ram_slot_bytes
+        assert tiers.disk_reads_with(2 * slot) == 1
+        assert tiers.disk_reads_with(9 * slot) < 0.05
+
+
+def test_the_next_start_fills_the_tiers_with_what_was_used_most(shelf, tmp_path):
+    history = tmp_path / "usage"
+    with tiers_of(shelf, 2, 2) as tiers:
+        tiers.pick_counts.flat[[20, 5, 9, 17]] = 40, 30, 20, 10
+        Warmer(tiers, history).close()
+    with tiers_of(shelf, 2, 2) as tiers:
+        warmer = Warmer(tiers, history)
+        while warmer.fill_some():
+            pass
+        assert tiers.policy.tiers[[20, 5, 9, 17]].tolist() == [Tier.VRAM] * 2 + [Tier.RAM] * 2
+        run_step(shelf, tiers, [[5], [1], [1, 4]])
+        assert tiers.counters.disk_reads == 0
+
+
+def test_a_damaged_history_is_ignored(shelf, tmp_path):
+    (tmp_path / "usage").write_bytes(b"\xff" * 4 * EXPERTS)
+    with tiers_of(shelf, None, 6) as tiers:
+        assert Warmer(tiers, tmp_path / "usage").fill_some()
+        assert (tiers.placement()[:, :2] == Tier.RAM).all()
+
+
+def test_background_filling_waits_for_a_request(shelf):
+    with tiers_of(shelf, None, EXPERTS) as tiers:
+        warmer = Warmer(tiers, None)
+        with warmer.paused():
+            warmer.start()
+            run_step(shelf, tiers, [[0]] * LAYERS)
+            assert tiers.sizes().ram_filled == LAYERS
+        warmer._thread.join(30)
+        assert tiers.is_resident
