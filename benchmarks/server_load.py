@@ -9,6 +9,7 @@ soak    500 mixed requests, a third of them abandoned: memory stays flat and eve
 
 import asyncio
 import contextlib
+import operator
 import random
 import re
 import statistics
@@ -48,8 +49,7 @@ async def batch(http, _):
         reply = (await chat(http, question, max_tokens=96)).json()
         return reply["choices"][0]["message"], reply["usage"]["completion_tokens"]
 
-    for question in QUESTIONS:  # so that both ways find the prompts read and the kernels warm
-        await chat(http, question, max_tokens=2)
+    first = [await ask(question) for question in QUESTIONS]  # reads the prompts; not timed
     ratios, is_same = [], True
     for _ in range(3):
         start = time.perf_counter()
@@ -63,6 +63,9 @@ async def batch(http, _):
         ratios.append(four / one)
         is_same &= together == alone
     print(f"median {statistics.median(ratios):.2f} times as fast; same text: {is_same}")
+    print(
+        f"{sum(map(operator.eq, first, alone))} of 4 are also the same as before they were cached"
+    )
     return is_same and statistics.median(ratios) >= 1.5
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import httpx2
 import numpy as np
-from pydantic import BaseModel, TypeAdapter
+from pydantic import AliasChoices, AliasPath, BaseModel, Field, TypeAdapter
 
 from glmchat.engine.messages import ExpertMap, ModelInfo, Reply, Request, Started, Telemetry
 from glmchat.engine.remote import dialects
@@ -33,7 +33,9 @@ _TEXT = TypeAdapter(str)
 class _Card(BaseModel):
     id: str
     owned_by: str | None = None
-    max_model_len: int | None = None
+    max_model_len: int | None = Field(
+        None, validation_alias=AliasChoices("max_model_len", AliasPath("meta", "n_ctx"))
+    )
     glmchat: ModelInfo | None = None
 
 
@@ -57,6 +59,8 @@ class RemoteEngine:
             base_url=base,
             headers={"Authorization": f"Bearer {api_key.strip()}"} if api_key else {},
             timeout=httpx2.Timeout(_CONNECT_S, read=None),
+            # llama-server closes a connection after a stream, sometimes as it is being reused.
+            limits=httpx2.Limits(max_keepalive_connections=0),
             trust_env=not is_loopback(base.host),  # a proxy cannot reach this machine's loopback
         )
         self._lock = threading.Lock()
