@@ -1,5 +1,6 @@
 """`glmchat` with no command: the chat app."""
 
+import gc
 import sys
 from typing import Annotated
 
@@ -33,6 +34,7 @@ def run(
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise GlmchatError("The chat needs a terminal. In a script or a pipe, use `glmchat ask`.")
 
+    gc.disable()  # imports make no garbage; the app turns it on again once it is on screen
     from glmchat.ui.app import run_app
     from glmchat.ui.launch import Launch
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -43,6 +44,9 @@ class ChatApp(App[None]):
             for number in (signal.SIGTERM, signal.SIGHUP):
                 asyncio.get_running_loop().add_signal_handler(number, self.exit)
 
+    def on_ready(self) -> None:
+        gc.enable()
+
     def action_help_quit(self) -> None:
         """Ctrl+C, when there is nothing to copy."""
         if self.main.current.task:
@@ -56,6 +60,7 @@ class ChatApp(App[None]):
 
 def run_app(launch: Launch) -> int:
     """Give the exit status, or end the process if the engine is slow to stop."""
+    gc.freeze()  # a full collection over all the modules would hold a key up for 100 ms
     app = ChatApp(launch)
     app.run()
     closing = background.start(app.main.models.close)

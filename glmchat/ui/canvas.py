@@ -4,7 +4,10 @@ The UI shares the GIL with the engine, so all that moves during a reply is a Can
 mounts a child or asks for a layout.
 """
 
+from itertools import groupby
+
 from rich.segment import Segment
+from rich.style import Style
 from textual import events
 from textual.geometry import Region
 from textual.strip import Strip
@@ -23,8 +26,8 @@ class Canvas(Widget):
     def __init__(self, *, id: str | None = None) -> None:
         super().__init__(id=id)
         self.set_reactive(Widget.auto_links, False)
-        self.frame: list[Line] = []
-        self._strips: dict[Line, Strip] = {}
+        self._frame: list[Line | None] = []
+        self._strips: list[Strip] = []
 
     @property
     def inks(self) -> Inks:
@@ -37,26 +40,21 @@ class Canvas(Widget):
         width, height = self.size
         if not (width and height):
             return
-        before = self.frame
-        self.frame = (self.draw(width, height) + [()] * height)[:height]
-        changed = [y for y, line in enumerate(self.frame) if before[y : y + 1] != [line]]
+        if len(self._frame) != height:
+            self._frame, self._strips = [None] * height, [Strip.blank(width)] * height
+        ground, changed = self.rich_style, []
+        for y, line in enumerate((self.draw(width, height) + [()] * height)[:height]):
+            if line != self._frame[y]:
+                self._frame[y], self._strips[y] = line, _strip(line, width, ground)
+                changed.append(y)
         if changed:
-            self._strips = {line: self._strip(line) for line in self.frame}
-            self.refresh(*(Region(0, y, width, 1) for y in changed))
-
-    def _strip(self, line: Line) -> Strip:
-        if (strip := self._strips.get(line)) is None:
-            padded = Segment.adjust_line_length(list(line), self.size.width)
-            strip = Strip(Segment.apply_style(padded, self.rich_style), self.size.width)
-        return strip
+            runs = [list(run) for _, run in groupby(enumerate(changed), lambda at: at[1] - at[0])]
+            self.refresh(*(Region(0, run[0][1], width, len(run)) for run in runs))
 
     def render_lines(self, crop: Region) -> list[Strip]:
-        if not self.frame:
+        if len(self._frame) != self.size.height:
             self.redraw()
-        strips = [
-            self._strip(self.frame[y] if y < len(self.frame) else ()) for y in crop.line_range
-        ]
-        return [strip.crop(crop.x, crop.right) for strip in strips]
+        return [strip.crop(crop.x, crop.right) for strip in self._strips[crop.y : crop.bottom]]
 
     def on_click(self, event: events.Click) -> None:
         if wanted := event.style.meta.get("action"):
@@ -70,5 +68,16 @@ class Canvas(Widget):
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        self.frame, self._strips = [], {}
+        self._frame = []
         self.refresh()
+
+
+def _strip(line: Line, width: int, ground: Style) -> Strip:
+    padded = Segment.adjust_line_length(list(line), width)
+    grounded = [
+        piece
+        if piece.style and piece.style.bgcolor and piece.style.color
+        else Segment(piece.text, ground + piece.style)
+        for piece in padded
+    ]
+    return Strip(grounded, width)

@@ -1,5 +1,6 @@
 """Holds the one model that is loaded, and swaps it without a restart."""
 
+import gc
 import threading
 from collections.abc import Callable
 
@@ -28,8 +29,12 @@ class Host:
             report(event)
 
         with self._memory:
-            self.close()
+            if self._responder:
+                self.close()
+                gc.unfreeze()
+                gc.collect()
             responder = opener(report_or_give_up)
+            gc.freeze()  # a full collection over the engine's objects would stall keys and decode
             is_loading = False
             if self._wanted is not wanted:
                 responder.close()

@@ -87,6 +87,6 @@ def _run(upper: int, lower: int, length: int, inks: Inks) -> Segment:
         return Segment(_GLYPHS[upper // _SHADES][upper % _SHADES] * length, PLAIN)
     colours = [colour for shades in inks.heat for colour in shades]
     if upper == lower:
-        return Segment(" " * length, Style(bgcolor=colours[upper]))
+        return Segment(" " * length, Style(color=colours[upper], bgcolor=colours[upper]))
     ground = None if lower == _NOTHING else colours[lower]
     return Segment("▀" * length, Style(color=colours[upper], bgcolor=ground))

@@ -13,6 +13,8 @@ from glmchat.ui import background
 from glmchat.ui.panels.readings import Sample
 
 _BUSY_S = 0.5
+_LARGE_MAP_S = 0.9  # drawing one costs the engine about 15 ms
+_LARGE_MAP = 4096  # experts
 _RESTING_S = 2.0
 _ADVICE_S = 4.0
 _ADVICE_SHARE = 0.005  # of the time, since working advice out holds the GIL
@@ -59,7 +61,8 @@ class Watcher:
             except GlmchatError:  # a server that is away; the next reply will say so
                 now, is_moving = before, False
             before, was_moving = now, is_moving
-            self._woken.wait(_BUSY_S if is_moving else _RESTING_S)
+            busy_s = _LARGE_MAP_S if now and now.sizes.experts > _LARGE_MAP else _BUSY_S
+            self._woken.wait(busy_s if is_moving else _RESTING_S)
 
     def _report(self, telemetry: Telemetry, *, is_resting: bool) -> None:
         began = time.monotonic()

@@ -1,19 +1,21 @@
 """Code blocks, highlighted."""
 
+from concurrent.futures import Future
 from functools import lru_cache
 
 from pygments.lexer import Lexer
-from pygments.lexers import TextLexer, get_lexer_by_name
+from pygments.lexers import TextLexer, get_all_lexers, get_lexer_by_name
 from pygments.token import Token, _TokenType
-from pygments.util import ClassNotFound
 from rich.segment import Segment
 from rich.style import Style
 
+from glmchat.ui import background
 from glmchat.ui.lines import ITALIC, PLAIN, Line, button, fit, indent, span, spread, width_of
 from glmchat.ui.theme import Inks
 
 _CHUNK_LINES = 16
 _LONGEST_HIGHLIGHTED = 40_000  # characters; some lexers are far from linear
+_PLAIN_LEXER = TextLexer(stripnl=False, tabsize=4)
 
 
 def code_lines(code: str, language: str, width: int, inks: Inks, *, is_growing: bool) -> list[Line]:
@@ -25,14 +27,15 @@ def code_lines(code: str, language: str, width: int, inks: Inks, *, is_growing: 
     rule = () if inks.has_colour else (span("─" * width, inks.faint),)
     title = (span(f" {language or 'text'} ", inks.muted + ITALIC),)
     lines = [fit(spread(title, corner, width), width, inks.raised)]
+    loading = _load_lexer(language.lower() if len(code) < _LONGEST_HIGHLIGHTED else "")
+    lexer = _PLAIN_LEXER if is_growing and not loading.done() else loading.result()
     for start in range(0, len(rows), step):
-        lines += _highlight("\n".join(rows[start : start + step]), language, width, inks)
+        lines += _highlight("\n".join(rows[start : start + step]), lexer, width, inks)
     return [*lines, fit((), width, inks.raised)] if inks.has_colour else [rule, *lines, rule]
 
 
 @lru_cache(maxsize=256)
-def _highlight(code: str, language: str, width: int, inks: Inks) -> list[Line]:
-    lexer = _lexer(language if len(code) < _LONGEST_HIGHLIGHTED else "text")
+def _highlight(code: str, lexer: Lexer, width: int, inks: Inks) -> list[Line]:
     tokens = (Segment(text, _ink(kind, inks)) for kind, text in lexer.get_tokens(code))
     room = max(width - 2, 2)
     lines = []
@@ -45,11 +48,14 @@ def _highlight(code: str, language: str, width: int, inks: Inks) -> list[Line]:
 
 
 @lru_cache(maxsize=32)
-def _lexer(language: str) -> Lexer:
-    try:
-        return get_lexer_by_name(language, stripnl=False, tabsize=4)
-    except ClassNotFound:
-        return TextLexer(stripnl=False, tabsize=4)
+def _load_lexer(language: str) -> Future[Lexer]:
+    """Compiling a lexer can take a tenth of a second, which a reply does not wait for."""
+
+    def load() -> Lexer:
+        is_known = any(language in names for _, names, *_ in get_all_lexers(plugins=False))
+        return get_lexer_by_name(language, stripnl=False, tabsize=4) if is_known else _PLAIN_LEXER
+
+    return background.start(load)
 
 
 @lru_cache(maxsize=256)

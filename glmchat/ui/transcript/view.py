@@ -40,6 +40,7 @@ class Transcript(Canvas, can_focus=True):
         super().__init__()
         self.blocks: list[Block] = []
         self.chosen: MessageBlock | None = None
+        self._text_width, self._margin = 0, ""
         self._top: Place | None = None  # None follows the end
         self._places: list[Place] = []  # of the rows on screen
 
@@ -83,15 +84,14 @@ class Transcript(Canvas, can_focus=True):
         if not self.blocks:
             self._places = []
             return welcome(width, height, self.inks)
+        self._text_width = max(min(width - 2 * _GUTTER, _WIDEST_TEXT), 8)
+        self._margin = " " * ((width - self._text_width) // 2 - _GUTTER)
         self._places = self._places_in_view(height)
-        lines = [self._row(place) for place in self._places]
+        selection = self.text_selection
+        lines = [self._row(place, selection) for place in self._places]
         if self._top is None:
             return lines
         return self._with_position(lines, width, height)
-
-    @property
-    def _text_width(self) -> int:
-        return max(min(self.size.width - 2 * _GUTTER, _WIDEST_TEXT), 8)
 
     def _lines(self, index: int) -> list[Line]:
         return self.blocks[index].lines(self._text_width, self.inks)
@@ -121,15 +121,13 @@ class Transcript(Canvas, can_focus=True):
             index += 1
         return index, max(row, 0)
 
-    def _row(self, place: Place) -> Line:
+    def _row(self, place: Place, selection: Selection | None) -> Line:
         index, row = place
         line = self._lines(index)[row]
-        selection = self.text_selection
         if selection and (columns := selection.get_span(index * _ROWS_A_BLOCK + row)):
             line = self._highlighted(line, *columns)
         is_marked = self.blocks[index] is self.chosen and row > 0
-        margin = " " * ((self.size.width - self._text_width) // 2 - _GUTTER)
-        return (Segment(margin + ("▌ " if is_marked else "  "), self.inks.accent), *line)
+        return (Segment(self._margin + ("▌ " if is_marked else "  "), self.inks.accent), *line)
 
     def _with_position(self, lines: list[Line], width: int, height: int) -> list[Line]:
         """Say where the reader is, once they have left the end."""
@@ -160,7 +158,7 @@ class Transcript(Canvas, can_focus=True):
         if not self._places:
             return Strip.blank(0)
         place = index, row = self._places[min(y, len(self._places) - 1)]
-        margin = self._row(place)[0]
+        margin = self._row(place, None)[0]
         y = index * _ROWS_A_BLOCK + row
         start = Strip([Segment("")]).apply_offsets(0, y)
         return Strip([*start, margin, *Strip(self._lines(index)[row]).apply_offsets(0, y)])
