@@ -15,11 +15,11 @@ from glmchat.kernels.devices import open_backend, open_link
 from glmchat.progress import Reporter
 
 _PROBE_BYTES = 256 << 20
-_DISK_SECONDS = 0.5
+_DISK_SECONDS = 0.4
 
 
 def memory_rate(threads: int) -> float:
-    size = min(1024, available_ram() >> 22) << 20
+    size = min(64 * threads + 384, 2048, available_ram() >> 22) << 20  # well beyond the caches
     return rates.measure_memory(threads, max(size, 16 << 20))
 
 

@@ -87,7 +87,8 @@ def _verify_job(path: Path, job: Job, offset: int) -> float:
             )
         errors = _group_errors(values, read_stored(rounded))
         # Another processor may settle a near tie the other way, so the bytes need not be equal.
-        if not (errors <= 1.01 * _group_errors(values, quantize(weights, job.target.format))).all():
+        expected = _group_errors(values, quantize(weights, job.target.format))
+        if not np.allclose(errors, expected, rtol=2e-4, atol=0):
             raise _mismatch(job, path)
         error, size = (
             error + float(errors.sum()),

@@ -1,4 +1,4 @@
-"""Reads weights into memory of their own, which the system gets back as soon as it is dropped."""
+"""Reads weights into memory of their own. Mapped shards would pile up in the resident set."""
 
 from dataclasses import replace
 
@@ -7,13 +7,13 @@ import numpy as np
 from glmchat.checkpoint.base import Extent, StoredMatrix
 from glmchat.errors import GlmchatError
 from glmchat.kernels.formats import HostMatrix
-from glmchat.kernels.host import allocate
+from glmchat.kernels.quantize import empty_bytes
 
 
 def read_extent(extent: Extent) -> np.ndarray:
+    data = empty_bytes(extent.size)
     if not extent.size:
-        return np.empty(0, np.uint8)
-    data = allocate(extent.size)
+        return data
     try:
         with open(extent.path, "rb") as file:
             file.seek(extent.offset)

@@ -142,12 +142,12 @@ def merge_headers(
 
 
 def repair_advice(folder: Path, files: Sequence[str]) -> str:
-    if record := read_record(folder):
-        return f"To repair it, run: {record.command(folder)}"
     words = [*files, "--force-download"] if files else []
     if snapshot := _HUB_SNAPSHOT.search(folder.absolute().as_posix()):
         words = [f"{snapshot[1]}/{snapshot[2]}", *words, "--revision", snapshot[3]]
         return f"To repair it, run: hf download {shlex.join(words)}"
+    if record := read_record(folder):
+        return f"To repair it, run: {record.command(folder)}"
     if len(files) > _MOST_NAMED:
         words = []  # without names, it compares every file with the hub's
     words += ["--local-dir", str(folder)]

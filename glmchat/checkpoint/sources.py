@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from glmchat.checkpoint import snapshots
 from glmchat.checkpoint.decoders import quantization_method
+from glmchat.checkpoint.folder import Checkpoint
 from glmchat.checkpoint.jsonfiles import read_object
 from glmchat.checkpoint.presets import PRESETS, Preset, find_preset, local_path
-from glmchat.checkpoint.shards import IncompleteError, index_folder, small_files
+from glmchat.checkpoint.shards import small_files
 from glmchat.errors import GlmchatError
 from glmchat.progress import Reporter, ignore
 
@@ -122,11 +124,9 @@ def _download(repo: str, report: Reporter, check_config: ConfigCheck) -> Path:
 def _converted(preset: Preset, experts: str, report: Reporter, check_config: ConfigCheck) -> Path:
     folder = preset.converted_folder
     if preset.is_converted:
-        try:
-            index_folder(folder)
+        with suppress(GlmchatError):  # `prepare` makes what is damaged again
+            check_config(Checkpoint(folder).config)
             return folder
-        except IncompleteError:
-            pass  # `prepare` makes the damaged shards again
     from glmchat.checkpoint.prepare import prepare
 
     fetch(preset.repo, report, as_stored=True, check_config=check_config)

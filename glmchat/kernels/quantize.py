@@ -40,7 +40,7 @@ def quantize(weights: HostMatrix, format: Format) -> HostMatrix:
     target = quantized_encoding(format, source.rows, source.columns)
     if target == source:
         return weights
-    result = HostMatrix(target, tuple(map(allocate, target.part_bytes)))
+    result = HostMatrix(target, tuple(map(empty_bytes, target.part_bytes)))
     is_direct = source.format in (Format.BF16, Format.F32)
     for start, stop in [(0, source.rows)] if is_direct else row_slabs(source, _SLAB_VALUES):
         slab, out = matrix_rows(weights, start, stop), matrix_rows(result, start, stop)
@@ -70,6 +70,11 @@ def decode(weights: HostMatrix) -> np.ndarray:
     codes, table = codes.reshape(encoding.rows, -1), _CODE_VALUES[encoding.format]
     rounding.expand(codes, table, blocks, encoding.group, encoding.block_rows, values)
     return values
+
+
+def empty_bytes(size: int) -> np.ndarray:
+    """Small buffers recycle the heap; large ones go back to the system when they are dropped."""
+    return np.empty(size, np.uint8) if size <= 4 << 20 else allocate(size)
 
 
 def row_slabs(encoding: Encoding, values: int) -> list[tuple[int, int]]:

@@ -47,7 +47,11 @@ def _int4_level(value: np.float32) -> np.float32:
 
 @native(fastmath=_REORDER)
 def _to_int4(words: np.ndarray, codes: np.ndarray, scales: np.ndarray) -> None:
-    """Try each place for the peak, with its least-squares scale, and keep the closest fit."""
+    """Try each place for the peak, and keep the levels that fit best.
+
+    Their least-squares scale would shrink every product a little, and that bias costs more than it
+    saves. The scale used leaves the error at right angles to the weights.
+    """
     bits = np.empty(words.shape[1], np.uint32)
     values = bits.view(_F)
     for group in range(len(words)):
@@ -56,9 +60,10 @@ def _to_int4(words: np.ndarray, codes: np.ndarray, scales: np.ndarray) -> None:
         for i in range(len(values)):
             peaks_above += np.int32(values[i] == largest)
         peak = max(largest, _TINY) * (_F(1) if peaks_above else _F(-1))
-        inverse = _F(1) / peak
+        inverse, energy = _F(1) / peak, _F(0)
         for i in range(len(values)):
             values[i] *= inverse
+            energy += values[i] * values[i]
         best_fit, best_place, best_scale = _F(0), _F(0), _F(0)
         for place in _INT4_PEAKS:
             products, squares = _F(0), _F(0)
@@ -67,8 +72,8 @@ def _to_int4(words: np.ndarray, codes: np.ndarray, scales: np.ndarray) -> None:
                 products += level * values[i]
                 squares += level * level
             if products * products > best_fit * squares:
-                best_scale = products / squares
-                best_fit, best_place = products * best_scale, place
+                best_fit = products * products / squares
+                best_place, best_scale = place, energy / products
         scales[group] = best_scale * peak
         for i in range(codes.shape[1]):
             low = np.int32(_int4_level(values[2 * i] * best_place)) + 8

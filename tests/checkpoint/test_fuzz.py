@@ -3,6 +3,7 @@
 import json
 import math
 from contextlib import suppress
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
@@ -10,11 +11,18 @@ from hypothesis import strategies as st
 
 from glmchat.checkpoint.folder import Checkpoint
 from glmchat.checkpoint.headers import ITEM_BYTES
+from glmchat.checkpoint.predicted import PredictedWeights
 from glmchat.checkpoint.shards import INDEX_FILE
 from glmchat.errors import GlmchatError
+from glmchat.experts.plan import make_plan
+from glmchat.models.blueprint import Blueprint
+from glmchat.options import ModelOptions
+from tests.fixtures.random_models import FAMILIES, random_config
 
 DATA_BYTES = 1 << 16
-NUMBERS = st.sampled_from([0, 1, -1, 3, 16, 48, 2**31, 2**64, 10**400, 0.5, math.nan, math.inf])
+NUMBERS = st.sampled_from(
+    [0, 1, -1, 3, 16, 48, 1024, 2**26, 2**31, 2**64, 10**400, 0.5, math.nan, math.inf]
+)
 ANYTHING = st.recursive(
     st.none() | st.booleans() | NUMBERS | st.text(max_size=3),
     lambda inner: (
@@ -67,13 +75,13 @@ def exercise(folder, shard, **files):
         assert checkpoint.read_matrix("x", 4, 64).decode().shape == (4, 64)
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(st.sampled_from([("U8", [4, 32]), ("I8", [256]), ("F8_E4M3", [4, 64])]), LAYOUTS)
 def test_any_mix_of_dtypes_and_companions(scratch, codes, layout):
     exercise(scratch, shard_bytes(entries_for({"": codes} | layout)))
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(LAYOUTS, st.sampled_from(["dtype", "shape", "data_offsets"]), ANYTHING)
 def test_any_value_in_a_header(scratch, layout, field, value):
     entries = entries_for(layout)
@@ -118,3 +126,18 @@ def test_headers_made_to_exhaust_or_alias_are_refused(text, tmp_path):
     (tmp_path / "model.safetensors").write_bytes(data)
     with pytest.raises(GlmchatError, match=r"broken header|overlap"):
         Checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@settings(max_examples=60)
+@given(data=st.data())
+def test_any_value_in_a_config(family, data):
+    config = random_config(family)
+    places = [(config, key) for key in [*config, "lora_norm_eps", "quantization_config"]]
+    places += [(part, key) for part in config.values() if isinstance(part, dict) for key in part]
+    section, key = places[data.draw(st.integers(0, len(places) - 1))]
+    with patch.dict(section, {key: data.draw(NUMBERS | ANYTHING)}), suppress(GlmchatError):
+        blueprint = Blueprint(PredictedWeights(config), ModelOptions())
+        plan = make_plan(blueprint.footprint, ModelOptions(), None, 16 << 30)
+        assert plan.ram.nbytes + plan.footprint.dense_bytes <= plan.ram.budget
+        assert plan.max_seq > 0

@@ -93,6 +93,7 @@ def test_missing_and_short_shards_in_the_cache_are_fetched_again(hub, folder):
     assert hub.downloads == [gone.name, short.name]
 
 
+@pytest.mark.filterwarnings("ignore:Not enough free disk space")
 def test_a_download_that_cannot_fit_is_refused_at_once(hub, folder, monkeypatch):
     usage = shutil.disk_usage(folder)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
@@ -116,7 +117,7 @@ def test_each_wrong_way_to_name_a_model_gets_its_own_cure(hub, folder, tmp_path)
         with pytest.raises(GlmchatError, match=cure):
             get(model)
     hub.is_reachable = False
-    with pytest.raises(GlmchatError, match="no route to host. Check the connection"):
+    with pytest.raises(GlmchatError, match=r"no route to host\. Check the connection"):
         get("someone/tiny")
 
 

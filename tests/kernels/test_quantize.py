@@ -34,13 +34,15 @@ def test_int8_is_within_half_a_step():
     assert (misses <= 0.5001 * np.abs(groups).max(1, keepdims=True) / 127).all()
 
 
-def test_the_int4_search_beats_scaling_by_the_peak_in_every_group():
+def test_the_int4_search_beats_scaling_by_the_peak_and_shrinks_nothing():
     groups = VALUES.astype(np.float32).reshape(-1, 64)
     scales = np.take_along_axis(groups, np.abs(groups).argmax(1)[:, None], 1) / -8
     plain = squared_errors(np.rint(groups / scales).clip(-8, 7) * scales, 64)
     searched = squared_errors(rounded(VALUES, Format.INT4), 64)
-    assert (searched <= 1.001 * plain).all()
+    assert (searched <= 1.03 * plain).all()
     assert searched.sum() < 0.92 * plain.sum()
+    overlap = (rounded(VALUES, Format.INT4).reshape(-1, 64) * groups).sum(1)
+    np.testing.assert_allclose(overlap, (groups * groups).sum(1), rtol=1e-4)
 
 
 def test_mxfp4_is_the_closest_that_any_power_of_two_allows():

@@ -1,0 +1,161 @@
+import json
+import os
+import shutil
+
+import numpy as np
+import pytest
+
+from glmchat.bench import forecast, gauges
+from glmchat.checkpoint.folder import Checkpoint
+from glmchat.checkpoint.outlines import OUTLINES
+from glmchat.checkpoint.predicted import PredictedWeights
+from glmchat.cli import main
+from glmchat.experts import rates
+from glmchat.experts.plan import make_plan
+from glmchat.experts.rates import Rates
+from glmchat.kernels.reference import ReferenceBackend
+from glmchat.models.blueprint import Blueprint
+from glmchat.options import ModelOptions
+from tests.checkpoint.hollow import write_hollow
+from tests.fixtures.random_models import random_model
+from tests.fixtures.releases import write_release
+
+G = 1 << 30
+
+
+@pytest.fixture(autouse=True)
+def steady_machine(monkeypatch, tmp_path):
+    """A machine with 64 GiB free, a drive of 2 GB/s, memory of 40 and no downloads."""
+    monkeypatch.setattr(rates, "_file", lambda: tmp_path / "rates.json")
+    monkeypatch.setattr("glmchat.checkpoint.snapshots.cache_folder", lambda: tmp_path / "hub")
+    monkeypatch.setattr(gauges, "disk_rate", lambda folder, report: 2e9)
+    monkeypatch.setattr(gauges, "memory_rate", lambda threads: 40e9)
+    monkeypatch.setattr("glmchat.bench.diagnosis.available_ram", lambda: 64 * G)
+
+
+@pytest.fixture
+def doctor(capsys):
+    def run(model, *flags, device="cpu", as_json=True):
+        with pytest.raises(SystemExit) as stop:
+            main(
+                ["doctor", "--model", str(model), "--device", device, *flags, *["--json"] * as_json]
+            )
+        printed = capsys.readouterr().out
+        if not as_json:
+            return printed
+        found = json.loads(printed)
+        assert stop.value.code == bool(found["problems"])
+        return found
+
+    return run
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(random_model("glm_moe_dsa"), tmp_path / "model")
+
+
+def test_a_full_size_mxfp4_checkpoint_is_indexed_and_planned(doctor, tmp_path):
+    found = doctor(write_hollow(tmp_path, PredictedWeights(OUTLINES["glm-5.2"]), shards=282))
+    model, ram, pace = found["model"], found["plan"]["ram"], found["forecast"]
+    assert (model["shards"], model["size_bytes"]) == (282, 437_987_305_472)
+    assert (model["experts"], model["expert_bytes"]) == (19_200, 20_054_016)
+    parts = ("program", "dense", "kv", "scratch", "expert")
+    assert 0 <= ram["budget_bytes"] - sum(ram[f"{part}_bytes"] for part in parts) < G / 10
+    assert ram["budget_bytes"] + ram["reserve_bytes"] == 64 * G
+    assert pace["ram_hits"] + pace["disk_reads"] == pytest.approx(600)
+    assert pace["disk_s"] == pytest.approx(pace["disk_reads"] * 20_054_016 / 2e9)
+    assert any("far less disk than their size" in note for note in found["notes"])
+
+
+def test_a_config_alone_gives_the_plan_of_the_whole_folder(doctor, folder, tmp_path):
+    whole = doctor(folder)
+    (tmp_path / "bare").mkdir()
+    shutil.copy(folder / "config.json", tmp_path / "bare")
+    for found in map(doctor, [folder / "config.json", tmp_path / "bare"]):
+        assert found["ok"] and found["model"]["is_predicted"]
+        assert found["plan"] == whole["plan"]
+
+
+def test_faulty_shards_are_named_and_the_plan_is_still_shown(doctor, folder):
+    gone, short, *_ = sorted(folder.glob("*.safetensors"))
+    gone.unlink()
+    os.truncate(short, 100)
+    assert list(doctor(folder)["model"]["faulty_shards"]) == [gone.name, short.name]
+    text = doctor(folder, "--deep", as_json=False)
+    for words in (gone.name, "hf download", "expert slots", "tok/s", "--deep needs all"):
+        assert words in text
+
+
+def test_what_cannot_fit_is_a_problem_with_its_numbers_and_cure(doctor, folder):
+    found = doctor(folder, "--ram", "100M")
+    assert found["plan"] is None
+    assert "100 MiB" in found["problems"][0] and "--ram" in found["problems"][0]
+
+
+def test_a_checkpoint_without_indexers_is_said_to_be_approximate(doctor, tmp_path):
+    assert "approximate" in doctor(write_release(tmp_path / "model", "colibri"), as_json=False)
+
+
+@pytest.mark.parametrize("precision", ["--exact", "--no-exact"])
+def test_the_deep_check_passes_on_sound_kernels(doctor, folder, device, precision):
+    found = doctor(folder, "--deep", precision, device=device)
+    assert found["ok"]
+    assert bool(found["bytes_per_s"]["link"]) == (device == "cuda")
+    parts = {one["part"].split(",")[0] for one in found["deep"]}
+    assert parts >= {"layer 0 MLP", "layer 3 attention", "layer 4 indexer", "layer 1 experts"}
+
+
+@pytest.mark.parametrize(
+    ("operation", "part"),
+    [
+        ("experts", "experts"),
+        ("latent_attention", "attention"),
+        ("index_scores", "indexer"),
+        ("route", "router"),
+    ],
+)
+def test_the_deep_check_names_a_faulty_kernel(doctor, folder, operation, part, monkeypatch):
+    def faulty(self, *arguments):
+        getattr(ReferenceBackend, operation)(self, *arguments)
+        arguments[-1][...] *= 1.2
+
+    backend = type("Faulty", (ReferenceBackend,), {operation: faulty})
+    monkeypatch.setattr("glmchat.bench.selfcheck.open_backend", lambda *_: backend(False))
+    found = doctor(folder, "--deep")
+    assert {one["part"].split()[2] for one in found["deep"] if not one["ok"]} == {f"{part},"}
+    assert "disagree" in found["problems"][0]
+
+
+def test_the_deep_check_tells_damaged_weights_from_faulty_kernels(doctor, folder, monkeypatch):
+    monkeypatch.setattr("glmchat.bench.selfcheck.open_backend", lambda *_: ReferenceBackend(False))
+    tensor = Checkpoint(folder).tensors["model.layers.3.mlp.experts.7.down_proj.weight"]
+    np.memmap(tensor.path, np.uint8, "r+", tensor.offset, 2)[:] = 0xFF
+    (problem,) = doctor(folder, "--deep")["problems"]
+    assert "layer 3 experts" in problem and "damaged" in problem
+
+
+def test_a_preset_is_forecast_before_its_download_if_there_is_room(monkeypatch, tmp_path):
+    usage = shutil.disk_usage(tmp_path)._replace(free=100 * G)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    monkeypatch.setattr(forecast, "available_ram", lambda: 32 * G)
+
+    def outlook(model, held=0):
+        return forecast.forecast(ModelOptions(model=model, device="cpu"), (0, held))
+
+    assert outlook("starter").summary.endswith("tok/s, limited by memory")
+    assert 0 < outlook("glm-4.7-flash").tok_s < outlook("glm-4.7-flash", held=20 * G).tok_s
+    assert rates.remembered(tmp_path) == Rates(disk=2e9, memory=40e9)
+    assert not outlook("glm-5.2").fits
+    assert "only 100 GiB is free" in outlook("glm-5.2").summary
+
+
+def test_a_gpus_forecast_follows_its_slowest_source():
+    options = ModelOptions()
+    blueprint = Blueprint(PredictedWeights(OUTLINES["glm-4.7-flash"]), options)
+    paces = [
+        forecast.predict(blueprint, make_plan(blueprint.footprint, options, *free), Rates())
+        for free in [(12 * G, 16 * G), (12 * G, 128 * G), (80 * G, 16 * G)]
+    ]
+    assert [pace.limit for pace in paces] == ["disk", "PCIe", "memory"]
+    assert paces[0].tok_s < paces[1].tok_s < paces[2].tok_s
