@@ -26,7 +26,10 @@ def advise(
     is_link_bound = sizes.vram_slots > 0 and recent.ram_hits > 8 * recent.disk_reads
     if waiting < _NOTABLE_WAIT or not (recent.disk_reads or is_link_bound):
         part = "GPU" if sizes.vram_slots else "processor"
-        return f"The {part} limits speed: only {waiting:.0%} of the time goes on fetching experts."
+        return (
+            f"The {part} limits speed: fetching experts takes {waiting:.0%} of the time, "
+            "so more RAM or a faster drive would gain little."
+        )
     cost = f"take {waiting:.0%} of the time"
     if is_link_bound:
         return (

@@ -17,7 +17,7 @@ class StepCosts:
         self._samples: list[deque[float]] = [deque(maxlen=5) for _ in range(_SIZES)]
         self._steps_since_sample = [0] * _SIZES
         self._row_costs = self._estimate()
-        self._recent_tokens = self._recent_s = 0.0
+        self._recent_tokens = self._recent_cost = 0.0
         self._recorded: set[int] = set()
 
     @property
@@ -47,8 +47,9 @@ class StepCosts:
                 samples.popleft()  # or a slow spell would rule this size out for good
         self._row_costs = self._estimate()
         self._recent_tokens = self._recent_tokens * 0.97 + kept
-        self._recent_s = self._recent_s * 0.97 + draft_s + (step_s if drafted else plain_s)
-        self.gain = self._recent_tokens * plain_s / self._recent_s
+        cost = (draft_s + (step_s if drafted else plain_s)) / plain_s
+        self._recent_cost = self._recent_cost * 0.97 + cost
+        self.gain = self._recent_tokens / self._recent_cost
 
     def _estimate(self) -> list[float]:
         costs, guess = [], _FIRST_GUESS

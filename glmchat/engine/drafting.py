@@ -40,7 +40,7 @@ class NgramSource:
 
     name = "ngram"
     is_costly = False
-    odds: tuple[float, ...] = (0.25, 0.5, 0.75, 0.9, 0.97)  # a match of 2-3, 4-7, ... tokens
+    odds: tuple[float, ...] = (0.3, 0.35, 0.7, 0.9, 0.97)  # a match of 2-3, 4-7, ... tokens
 
     def __init__(self) -> None:
         self._text = ""  # a character for each token, so that str.rfind does the searching

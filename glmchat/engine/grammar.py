@@ -130,6 +130,8 @@ def _explain(error: str, request: Request) -> str:
     """llguidance's positions are in the Lark that it was given, which the user has never seen."""
     options = request.options
     problem = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", _first_line(error))
+    if "coerce_one_of" in problem:
+        problem = 'use anyOf for the overlapping alternatives of "oneOf"'
     path = options.json_schema or options.grammar
     if path and (quoted := re.search(r'["\[]([^"\[\]]+)["\]]|: (\w+)$', problem)):
         problem += _where(re.escape(quoted[1] or quoted[2]), read_text(path))

@@ -74,7 +74,7 @@ class Language:
     ) -> frozenset[int]:
         controls = self.vocabulary.controls
         names = [eos_token, *(_GLM_STOPS if _GLM_STOPS[-1] in controls else ())]
-        ids = [controls[name] for name in names if name in controls]
+        ids: list[Any] = [controls[name] for name in names if name in controls]
         for config in configs:
             named = config.get("eos_token_id")
             ids += named if isinstance(named, list) else [named]

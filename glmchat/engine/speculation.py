@@ -14,7 +14,7 @@ from glmchat.engine.drafting import DraftSource
 from glmchat.engine.messages import DraftCounts
 
 _FORCED_DEPTH = 3
-_PLAIN_EVERY = 48  # steps; the yardstick drifts as the context grows and the caches change
+_PLAIN_EVERY = 48  # steps
 _MARGIN = 1.05  # the least speed that is worth a draft, since the estimates are noisy
 _PROBE_SHARE = 0.01  # of the time, spent on finding out whether a costly source has improved
 
@@ -63,8 +63,7 @@ class Speculator:
     ) -> Draft:
         """The best draft of at most `limit` tokens. A forced one is made whatever it costs."""
         best = Draft(speed=1.0 if is_forced else _MARGIN)
-        has_yardstick = is_forced or self.costs.plain_s is not None
-        for source in sources if has_yardstick and self._drafts_in_a_row < _PLAIN_EVERY else ():
+        for source in () if self._needs_plain_step(is_forced) else sources:
             if source.name not in self._records:
                 self._records[source.name] = _Record(source)
             self._improve(best, source, tokens, limit, is_forced)
@@ -82,6 +81,12 @@ class Speculator:
         new = DraftCounts(old.drafted + len(draft.tokens), old.accepted + accepted)
         self.counts = {**self.counts, draft.source: new}  # other threads may hold the old one
         return accepted
+
+    def _needs_plain_step(self, is_forced: bool) -> bool:
+        """Plain steps are the yardstick, which drifts as the context grows and caches change."""
+        if self.costs.plain_s is None:
+            return not is_forced or self._drafts_in_a_row >= _PLAIN_EVERY // 4
+        return self._drafts_in_a_row >= _PLAIN_EVERY
 
     def _improve(
         self, best: Draft, source: DraftSource, tokens: Sequence[int], limit: int, is_forced: bool

@@ -12,6 +12,7 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -202,7 +203,8 @@ def scripted_engine(
             yield engine, model
         finally:
             model.gate.set()
-            engine.close()
+            with mock.patch("gc.collect"):  # slow in a process that has imported everything
+                engine.close()
 
 
 def request(messages="Hi", **fields):

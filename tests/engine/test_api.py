@@ -5,15 +5,15 @@ import numpy as np
 import pytest
 
 import glmchat
-from tests.engine.tokenizer import TINY_GLM
 from tests.fixtures.random_models import random_model
+from tests.fixtures.recorded import TINY_GLM
 
 HI = [{"role": "user", "content": "Hi"}]
 
 
 @pytest.fixture(scope="module")
 def model(device):
-    with glmchat.load(TINY_GLM, device=device, ram="20G", temperature=0) as model:
+    with glmchat.load(TINY_GLM, device=device, ram="4G", temperature=0) as model:
         yield model
 
 

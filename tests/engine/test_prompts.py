@@ -10,7 +10,8 @@ from glmchat.engine.messages import History
 from glmchat.engine.prompts import encode_prompt, explain_thinking
 from glmchat.errors import GlmchatError
 from tests.engine.fake import request
-from tests.engine.tokenizer import MARKERS, SPECIAL, TINY_GLM, write_tokenizer
+from tests.engine.tokenizer import MARKERS, SPECIAL, write_tokenizer
+from tests.fixtures.recorded import TINY_GLM
 
 HI = {"role": "user", "content": "Hi"}
 MORE = {"role": "user", "content": "More"}

@@ -9,7 +9,7 @@ from glmchat.engine.language import Language
 from glmchat.engine.prompts import encode_prompt
 from glmchat.progress import ignore
 from tests.engine.fake import request
-from tests.engine.tokenizer import TINY_GLM
+from tests.fixtures.recorded import TINY_GLM
 
 pytestmark = pytest.mark.oracle
 

@@ -1,11 +1,11 @@
 """A byte-level tokenizer with GLM's control tokens, written into a model folder."""
 
 import json
-from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-TINY_GLM = Path(__file__).parents[1] / "fixtures/tiny-glm"
+from tests.fixtures.recorded import TINY_GLM
+
 SPECIAL = ["<|endoftext|>", "[gMASK]", "<sop>"]
 SPECIAL += [f"<|{role}|>" for role in ("system", "user", "assistant", "observation")]
 TAGS = ["think", "tool_call", "tool_response", "arg_key", "arg_value"]
