@@ -81,11 +81,11 @@ def stream(
     from glmchat.bench.rehearsal.setup import Scenario
     from glmchat.bench.rehearsal.table import describe_rehearsal
     from glmchat.experts.routes import read_trace
-    from glmchat.ui.unattended import answer_in_app
+    from glmchat.ui.headless import chat_unseen
 
     routes = read_trace(trace) if trace else None
     scenario = Scenario(experts_in.value, drive_gbps and drive_gbps * 1e9, layers, folder)  # type: ignore[arg-type]
-    client = answer_in_app if app else None
+    client = chat_unseen if app else None
     script = Script(
         tokens, context or Script.contexts, prefill or (), verify_steps, baseline, client
     )

@@ -14,7 +14,7 @@ from glmchat.errors import GlmchatError
 from glmchat.experts.routes import Trace, read_trace
 from glmchat.options import ModelOptions
 from glmchat.progress import ignore
-from glmchat.ui.unattended import answer_in_app
+from glmchat.ui.headless import chat_unseen
 
 SMALL = OUTLINES["glm-5.2"] | {
     "vocab_size": 512,
@@ -73,7 +73,7 @@ def test_the_tiers_do_just_what_a_replay_of_the_policy_says(run, device):
 
 
 def test_all_scenes_run_and_are_described(run):
-    script = Script(4, (16, 200), (100,), verify_steps=2, has_baseline=True, app=answer_in_app)
+    script = Script(4, (16, 200), (100,), verify_steps=2, has_baseline=True, app=chat_unseen)
     figures = run(script, layers=4)
     scenes = {scene["scene"]: scene for scene in figures["scenes"]}
     assert list(scenes) == ["decode", "decode in the app", "verify", "prefill", "baseline"]

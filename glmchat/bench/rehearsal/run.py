@@ -18,8 +18,7 @@ from glmchat.kernels.devices import choose_gpu
 from glmchat.options import ModelOptions, ReplyOptions
 from glmchat.progress import Notice, Reporter
 
-# Has the engine answer a prompt of so many letters, with these options.
-Client = Callable[[Responder, int, ReplyOptions], None]
+Client = Callable[[Responder, str, ReplyOptions], object]  # has the engine answer a message
 
 
 @dataclass(frozen=True)
@@ -94,7 +93,9 @@ def _play(rehearsal: Rehearsal, script: Script, report: Reporter) -> list[Figure
         name = "decode with CPU assist" if assist else "decode"
         play(name, partial(scenes.decode, script.tokens, context))
     if script.app and script.tokens:
-        client = partial(script.app, rehearsal.engine, script.contexts[0])
+        # The rehearsal's tokenizer makes a token of each letter.
+        message = ("Rehearse. " * script.contexts[0])[: script.contexts[0] - 1] + "."
+        client = partial(script.app, rehearsal.engine, message)
         play("decode in the app", partial(first, client))
     if script.verify_steps:
         play("verify", partial(scenes.verify, script.verify_steps))

@@ -28,7 +28,7 @@ class Scenes:
         self._openings = itertools.count()
 
     def decode(
-        self, tokens: int, context: int, drive: Callable[[ReplyOptions], None] | None = None
+        self, tokens: int, context: int, drive: Callable[[ReplyOptions], object] | None = None
     ) -> Figures:
         """`drive` makes the request in place of this method, as the chat app does."""
         first = max(0, self._trace.warm_tokens - _LEAD_IN)
