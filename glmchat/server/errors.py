@@ -43,8 +43,8 @@ class ApiError(HTTPException):
     ) -> None:
         super().__init__(status, message, dict(headers or {}))
         kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-        problem = Problem(message=message, type=kind, param=param, code=code)
-        self.body = ErrorBody(error=problem).model_dump()
+        self.problem = Problem(message=message, type=kind, param=param, code=code)
+        self.body = ErrorBody(error=self.problem).model_dump()
 
     def response(self) -> JSONResponse:
         return JSONResponse(self.body, self.status_code, self.headers)
@@ -74,7 +74,8 @@ async def answer_error(request: Request, error: Exception) -> JSONResponse:
             refusal = ApiError(error.status_code, message, headers=error.headers)
         case _:
             refusal = as_api_error(error, 500)
-    log.info("Refused with %d", refusal.status_code)
+    about = refusal.problem.param or refusal.problem.code
+    log.info("Refused with %d%s", refusal.status_code, f" for {about[:60]!r}" if about else "")
     return refusal.response()
 
 

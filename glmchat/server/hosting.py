@@ -71,8 +71,9 @@ def _listen(host: str, port: int, api_key: str | None) -> socket.socket:
             )
         listener = socket.create_server(address, family=family)
     except (OSError, UnicodeError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise GlmchatError(
-            f"Cannot listen on {host} port {port}: {error}. Choose another --port or --host."
+            f"Cannot listen on {host} port {port}: {cause}. Choose another --port or --host."
         ) from error
     # Connections inherit this, which asyncio sets only on sockets that it made itself.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -3,7 +3,8 @@ from contextlib import ExitStack, closing
 import pytest
 
 from glmchat.options import ModelOptions
-from tests.server.puppet import TINY_GLM, Puppet
+from tests.fixtures.recorded import TINY_GLM
+from tests.server.puppet import Puppet
 
 
 def pytest_ignore_collect(config):

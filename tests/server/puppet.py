@@ -2,12 +2,10 @@
 
 import queue
 import time
-from pathlib import Path
 
 from glmchat.engine.messages import Delta, Finished, ModelInfo
 from glmchat.engine.stream import EventStream
 
-TINY_GLM = Path(__file__).parents[1] / "fixtures/tiny-glm"
 PATIENCE_S = 120
 
 

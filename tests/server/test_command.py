@@ -9,7 +9,8 @@ import sys
 
 import httpx2
 
-from tests.server.puppet import PATIENCE_S, TINY_GLM
+from tests.fixtures.recorded import TINY_GLM
+from tests.server.puppet import PATIENCE_S
 from tests.server.served import user
 
 GLMCHAT = [sys.executable, "-m", "glmchat"]

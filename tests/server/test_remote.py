@@ -119,6 +119,11 @@ def test_failures_keep_their_words_and_kind(api, puppet, connect):
         remote.submit(HI)
 
 
+def test_what_cannot_be_passed_on_is_refused(api, connect):
+    with pytest.raises(GlmchatError, match="logprobs"):
+        connect(api.url).submit(replace(HI, logprobs=0))
+
+
 def test_a_wrong_key_or_a_stopped_server_is_explained(serve, puppet, connect):
     served = serve(puppet, api_key="right")
     with pytest.raises(GlmchatError, match="--api-key"):

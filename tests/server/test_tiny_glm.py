@@ -8,8 +8,8 @@ import openai
 import pydantic
 import pytest
 
+from tests.fixtures.recorded import TINY_GLM
 from tests.oracle.tiny_glm.dialogues import tool_schema
-from tests.server.puppet import TINY_GLM
 from tests.server.served import user
 
 GREEDY = {"temperature": 0, "max_tokens": 200}

@@ -79,8 +79,6 @@ class RemoteEngine:
         self.info = replace(known, device="remote", tokenizer="")
 
     def submit(self, request: Request) -> Reply:
-        if request.prompt is not None or request.tools:
-            raise GlmchatError("A remote engine takes messages, not a bare prompt or tools.")
         body = dialects.chat_body(request, self.info.name, self._dialect)
         return self._wait(self._start(body, dialects.lacking(request.options, self._dialect)))
 

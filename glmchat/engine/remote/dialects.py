@@ -12,6 +12,7 @@ from glmchat.textfiles import read_text
 
 Json = dict[str, Any]
 
+_CONVERSATION = ("messages", "options", "continues", "history", "date", "kv_folder")
 _DEFAULTS = ReplyOptions()
 _STANDARD = {name: name for name in ("max_tokens", "temperature", "top_p", "seed", "stop")}
 _STANDARD["effort"] = "reasoning_effort"
@@ -40,11 +41,16 @@ UNKNOWN = Dialect(_CUSTOMARY)
 
 
 def chat_body(request: Request, model: str, dialect: Dialect) -> Json:
-    options = request.options
-    system = [{"role": "system", "content": options.system}] if options.system else []
+    options, plain = request.options, vars(Request())
+    for name, value in vars(request).items():
+        if name not in _CONVERSATION and value != plain[name]:
+            raise GlmchatError(f"--connect cannot pass on {name}. Ask that server directly.")
+    messages = [dict(message) for message in request.messages]
+    if options.system and not (messages and messages[0]["role"] == "system"):
+        messages.insert(0, {"role": "system", "content": options.system})
     body: Json = {
         "model": model,
-        "messages": system + [dict(message) for message in request.messages],
+        "messages": messages,
         "stream": True,
         "stream_options": {"include_usage": True},
     }
@@ -52,7 +58,7 @@ def chat_body(request: Request, model: str, dialect: Dialect) -> Json:
     if dialect is DIALECTS["glmchat"]:
         body["stream_options"]["include_progress"] = True
     if dialect is UNKNOWN:
-        for message in body["messages"]:
+        for message in messages:
             message.pop("reasoning_content", None)
     if options.no_think:
         body["chat_template_kwargs"] = {"enable_thinking": False}
@@ -73,6 +79,8 @@ def _chosen(options: ReplyOptions, fields: dict[str, str]) -> list[tuple[str, An
 
 
 def _constraint(options: ReplyOptions, dialect: Dialect) -> Json:
+    if options.grammar and options.json_schema:
+        raise GlmchatError("--grammar and --json-schema exclude each other. Give one of them.")
     if options.grammar:
         if dialect.grammar is None:
             raise GlmchatError("This server is not known to take --grammar. Use --json-schema.")
