@@ -3,10 +3,13 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 
+from glmchat.bench.gauges import gpu_rates
 from glmchat.bench.kernel_layer import (
     DISTINCT_EXPERTS,
     EXPERTS,
@@ -18,18 +21,18 @@ from glmchat.bench.kernel_layer import (
     Step,
     routed_experts,
 )
+from glmchat.errors import GlmchatError
 from glmchat.kernels.base import TILE_ROWS, Backend
+from glmchat.kernels.cuda.probe import find_gpu
+from glmchat.kernels.devices import open_backend
+from glmchat.progress import Reporter, ignore
+from glmchat.units import format_size
 
 _LAYERS = 12  # taken in turn, so that weights come from memory and not from the L2 cache
 _INDEXER_PERIOD = 4
+_CONTEXTS = (300, 32_000)
 _PROMPT_TOKENS = 8192
 _SECONDS = 0.01  # for each of a timing's samples
-
-
-@dataclass(frozen=True)
-class Ceilings:
-    bytes_per_s: float  # a copy's, counting both what it reads and what it writes
-    flops_per_s: float  # cuBLAS's, in float16
 
 
 @dataclass(frozen=True)
@@ -39,10 +42,32 @@ class Timing:
     floor_microseconds: float
 
 
+def measure_kernels(rows: int, report: Reporter = ignore) -> dict[str, Any]:
+    gpu = find_gpu()
+    _, copy_bytes_per_s = gpu_rates(gpu.free_bytes, report)
+    with closing(open_backend("cuda", False, report=report)) as backend:
+        try:
+            bench = KernelBench(backend, copy_bytes_per_s)
+            scenes = {f"Decode at {n:,} tokens": bench.decode(rows, n) for n in _CONTEXTS}
+            scenes[f"Prefill of {_PROMPT_TOKENS:,} tokens"] = bench.prefill()
+        except MemoryError as error:
+            raise GlmchatError(
+                f"This benchmark needs 8 GB of VRAM, and {format_size(gpu.free_bytes)} is free. "
+                "Close the programs that nvidia-smi lists."
+            ) from error
+    return {
+        "gpu": gpu.name,
+        "copy_bytes_per_s": copy_bytes_per_s,
+        "flops_per_s": bench.flops_per_s,
+        "scenes": {title: list(map(asdict, timings)) for title, timings in scenes.items()},
+    }
+
+
 class KernelBench:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, copy_bytes_per_s: float) -> None:
         self._backend = backend
-        self.ceilings = Ceilings(self._copy_rate(), self._product_rate())
+        self.copy_bytes_per_s = copy_bytes_per_s
+        self.flops_per_s = self._product_rate()
         self._layers = [Layer(backend) for _ in range(_LAYERS)]
         self._pool = ExpertPool(backend)
 
@@ -87,19 +112,14 @@ class KernelBench:
         self, name: str, operations: Sequence[Operation], run: Callable[[], None], factor: float
     ) -> Timing:
         floor = sum(
-            max(one.bytes / self.ceilings.bytes_per_s, one.flops / self.ceilings.flops_per_s)
+            max(one.bytes / self.copy_bytes_per_s, one.flops / self.flops_per_s)
             for one in operations
         )
         seconds = _seconds(run, self._backend.synchronize)
         return Timing(name, 1e6 * factor * seconds, 1e6 * factor * floor)
 
-    def _copy_rate(self) -> float:
-        values = np.tile(np.random.default_rng(0).random(1 << 20, np.float32), 128)
-        source, target = self._backend.constant(values), self._backend.zeros(values.shape)
-        seconds = _seconds(lambda: self._backend.copy(source, target), self._backend.synchronize)
-        return 2 * values.nbytes / seconds
-
     def _product_rate(self) -> float:
+        """Time cuBLAS in float16."""
         from cupy.cuda import runtime
 
         size = 4096

@@ -31,13 +31,9 @@ struct Attention {
     return selection ? selection[u64(row) * selected + key] : key;
   }
 
-  template <int VALUE>
-  INLINE const float* query(int row, int head, int i) const {
-    u64 index = u64(row) * heads + head;
-    return i < VALUE ? q + index * VALUE + i : q_tail + index * tail_stride + (i - VALUE);
-  }
+  INLINE u64 head_index(int row, int head) const { return row * heads + head; }
 
   INLINE u64 result_index(int row, int head, int split) const {
-    return (u64(row) * heads + head) * splits + split;
+    return head_index(row, head) * splits + split;
   }
 };

@@ -7,7 +7,6 @@ from glmchat.kernels.cuda.launcher import Address, pack
 from glmchat.kernels.cuda.memory import DeviceBackend, ceil_div, round_up
 
 _DECODE_SPLITS = 32  # of a row's keys; the most that merge_splits takes
-_PREFILL_BLOCKS = 256  # a short prefill splits its rows' keys until it has about this many
 _TILE_KEYS = 32
 _MAX_KEY_TILE_BYTES = 40 << 10  # two of them must fit the 99 KB that any GPU gives a block
 _INDEX_SPAN, _INDEX_WARPS, _INDEX_BLOCKS = 32, 4, 264
@@ -104,7 +103,7 @@ class Attention(DeviceBackend):
         key_dim = dim if tail is None else keys.width
         tail_stride = 0 if tail is None else tail.shape[-1]
         groups = keys.width // key_dim
-        splits = TUNE["splits"] if count <= DECODE_ROWS else max(_PREFILL_BLOCKS // count, 1)
+        splits = 1 if self.is_prefill(count) else _DECODE_SPLITS
         results, log_sums = out, None
         if splits > 1:
             results, log_sums = self._scratch(splits * out.nbytes, splits * count * heads * 4)
@@ -132,11 +131,12 @@ class Attention(DeviceBackend):
         else:
             # Decode spreads heads over many blocks; prefill shares each key between many heads.
             teams = min(
-                ceil_div(heads // groups, 16), TUNE["decode_teams"] if count <= DECODE_ROWS else 4
+                ceil_div(heads // groups, 16),
+                4 if self.is_prefill(count) else TUNE["decode_teams"] if count == 1 else 2,
             )
             parts = math.gcd(common // 16, 2 if teams > 2 else 4)
             self._launch(
-                f"attention_tensor<{key_dim}, {dim}, {parts}>",
+                f"attention_tensor<{key_dim}, {dim}, {parts}, {teams}>",
                 (count, groups * ceil_div(heads // groups, 16 * teams), splits),
                 (32, parts, teams),
                 job,
@@ -145,4 +145,4 @@ class Attention(DeviceBackend):
         if splits > 1:
             threads = min(round_up(dim, 32), 256)
             grid = count, heads, ceil_div(dim, threads)
-            self._launch("merge_splits", grid, (threads,), job, dim, out)
+            self._launch(f"merge_splits<{dim}>", grid, (threads,), job, out)

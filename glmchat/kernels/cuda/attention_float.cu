@@ -15,8 +15,10 @@ __global__ void attention_float(const __grid_constant__ Attention job) {
 
   float q[KEY_STEPS], sums[VALUE_STEPS] = {}, peak = LOWEST, total = 0;
 #pragma unroll
-  for (int s = 0; s < KEY_STEPS; s++)
-    q[s] = 32 * s + lane < KEY ? *job.query<VALUE>(row, head, 32 * s + lane) : 0;
+  for (int s = 0, i = lane; s < KEY_STEPS; s++, i += 32) {
+    if (i < VALUE) q[s] = job.q[job.head_index(row, head) * VALUE + i];
+    else if (i < KEY) q[s] = job.q_tail[job.head_index(row, head) * job.tail_stride + i - VALUE];
+  }
   for (int key = first; key < end; key++) {
     int position = job.position_of(row, key);
     const KV* k = job.keys.at<KV>(pages, position) + group * KEY;
@@ -42,20 +44,22 @@ __global__ void attention_float(const __grid_constant__ Attention job) {
 }
 
 // The grid is (rows, heads, pieces of a head). There are at most 32 splits, one for each lane.
-__global__ void merge_splits(const __grid_constant__ Attention job, int dim, float* out) {
+template <int DIM>
+__global__ void merge_splits(const __grid_constant__ Attention job, float* out) {
   begin_kernel();
   int lane = threadIdx.x % 32, row = blockIdx.x, head = blockIdx.y;
   int count = job.key_count(row), used = ceil_div(count, job.split_keys(count));
   int i = blockIdx.z * blockDim.x + threadIdx.x;
   u64 index = job.result_index(row, head, 0);
   float log_sum = lane < used ? job.log_sums[index + lane] : LOWEST;
+  const float* results = job.out + index * DIM + min(i, DIM - 1);
   float values[32];
 #pragma unroll
-  for (int s = 0; s < 32; s++) values[s] = s < used && i < dim ? job.out[(index + s) * dim + i] : 0;
+  for (int s = 0; s < 32; s++) values[s] = s < used ? results[s * DIM] : 0;
 
   float weight = exp2f(log_sum - warp_max(log_sum)), sum = 0;
   weight /= warp_sum(weight);
 #pragma unroll
   for (int s = 0; s < 32; s++) sum = fmaf(__shfl_sync(ALL_LANES, weight, s), values[s], sum);
-  if (i < dim) out[(u64(row) * job.heads + head) * dim + i] = sum;
+  if (i < DIM) out[job.head_index(row, head) * DIM + i] = sum;
 }

@@ -1,6 +1,6 @@
 // Attention on tensor cores, over a float16 cache.
 //
-// A block is (32, PARTS, teams). A team of PARTS warps takes 16 heads. Each of its warps scores
+// A block is (32, PARTS, TEAMS). A team of PARTS warps takes 16 heads. Each of its warps scores
 // its own part of the key's width, the team adds those up, and each warp then sums its own part of
 // the value's width. All teams read the same tile of keys from shared memory.
 #include "attention.cuh"
@@ -12,15 +12,14 @@ struct KeyTile {
   static constexpr int PIECES = KEY / 8 + VALUE_START;
   uint4 pieces[TILE_KEYS][PIECES + 1];
 
-  // Lane i knows where key i is.
-  INLINE void start_loading(const Attention& job, int group, u64 page, int position) {
-    u64 own = u64(job.keys.in_page<Half>(page, position) + group * KEY);
-    int thread = threadIdx.x + 32 * (threadIdx.y + blockDim.y * threadIdx.z);
-    for (int i = thread; i < TILE_KEYS * PIECES; i += 32 * blockDim.y * blockDim.z) {
-      int key = i / PIECES, piece = i % PIECES;
-      const u8* source = (const u8*)__shfl_sync(ALL_LANES, own, key) + 16 * piece;
-      if (piece >= KEY / 8) source += job.values.offset - job.keys.offset - 2 * KEY;
-      start_copy(&pieces[key][piece], source);
+  // Copies every LANES-th piece of one key, and of its value.
+  template <int LANES>
+  INLINE void start_loading(int key, int first, const Half* k, const Half* v) {
+#pragma unroll
+    for (int i = 0; i < KEY / 8; i += LANES) {
+      if (KEY / 8 % LANES && first + i >= KEY / 8) break;
+      start_copy(&pieces[key][first] + i, k + 8 * first + 8 * i);
+      if (VALUE_START) start_copy(&pieces[key][first] + VALUE_START + i, v + 8 * first + 8 * i);
     }
     commit_copies();
   }
@@ -28,12 +27,12 @@ struct KeyTile {
   template <int STEPS>
   INLINE void score(const uint4 (&q)[STEPS], float4 (&scores)[4]) const {
     int lane = threadIdx.x, key = lane / 16 * 8 + lane % 8;
-    int piece = 2 * STEPS * threadIdx.y + lane / 8 % 2;
+    int piece = 2 * threadIdx.y + lane / 8 % 2;
 #pragma unroll
     for (int s = 0; s < STEPS; s++)
 #pragma unroll
       for (int half = 0; half < 2; half++) {
-        uint4 k = load_blocks(&pieces[16 * half + key][piece + 2 * s]);
+        uint4 k = load_blocks(&pieces[16 * half + key][piece + KEY / 8 / STEPS * s]);
         mma_half(scores[2 * half], q[s], k.x, k.y);
         mma_half(scores[2 * half + 1], q[s], k.z, k.w);
       }
@@ -96,28 +95,27 @@ INLINE void add_up_parts(float4 (*exchange)[4][32], float4 (&scores)[4]) {
 #pragma unroll
   for (int other = 1; other < PARTS; other++)
 #pragma unroll
-    for (int o = 0; o < 4; o++) {
-      float4 part = exchange[threadIdx.y ^ other][o][threadIdx.x];
-      scores[o].x += part.x, scores[o].y += part.y, scores[o].z += part.z, scores[o].w += part.w;
-    }
+    for (int o = 0; o < 4; o++) add(scores[o], exchange[threadIdx.y ^ other][o][threadIdx.x]);
 }
 
-template <int VALUE, int STEPS>
-INLINE void load_queries(const Attention& job, int row, int low, int high, uint4 (&q)[STEPS]) {
-  auto pair = [&](int head, int i) {
-    float2 values = *(const float2*)job.query<VALUE>(row, head, i);
+// Part p takes every PARTS-th run of 16 values, from the p-th.
+template <int VALUE, int PARTS, int STEPS>
+INLINE void load_queries(const Attention& job, u64 low, u64 high, uint4 (&q)[STEPS]) {
+  int first = 16 * threadIdx.y + threadIdx.x % 4 * 2;
+  auto pair = [&](u64 head, int i) {
+    const float* start = i < VALUE ? job.q + head * VALUE : job.q_tail + head * job.tail_stride - VALUE;
+    float2 values = *(const float2*)(start + first + i);
     return half_pair(values.x * job.scale, values.y * job.scale);
   };
 #pragma unroll
-  for (int s = 0; s < STEPS; s++) {
-    int i = 16 * (STEPS * threadIdx.y + s) + threadIdx.x % 4 * 2;
+  for (int s = 0, i = 0; s < STEPS; s++, i += 16 * PARTS)
     q[s] = {pair(low, i), pair(high, i), pair(low, i + 8), pair(high, i + 8)};
-  }
 }
 
-template <int KEY, int VALUE, int PARTS>
-__global__ void __launch_bounds__(256) attention_tensor(const __grid_constant__ Attention job) {
-  constexpr int OCTETS = VALUE / PARTS / 8;
+template <int KEY, int VALUE, int PARTS, int TEAMS>
+__global__ void __launch_bounds__(32 * PARTS * TEAMS)
+    attention_tensor(const __grid_constant__ Attention job) {
+  constexpr int OCTETS = VALUE / PARTS / 8, WARPS = PARTS * TEAMS;
   auto* tiles = (KeyTile<KEY, VALUE>*)dynamic_shared();
   auto* exchange = (float4(*)[4][32])(tiles + 2) + PARTS * threadIdx.z;
   begin_kernel();
@@ -126,23 +124,27 @@ __global__ void __launch_bounds__(256) attention_tensor(const __grid_constant__ 
   int count = job.key_count(row), first = blockIdx.z * job.split_keys(count);
   int end = min(count, first + job.split_keys(count));
   if (first >= end) return;
-  int group_blocks = ceil_div(job.group_heads, 16 * blockDim.z), group = blockIdx.y / group_blocks;
+  int group_blocks = ceil_div(job.group_heads, 16 * TEAMS), group = blockIdx.y / group_blocks;
   int end_head = (group + 1) * job.group_heads;
-  int head = group * job.group_heads + 16 * (blockIdx.y % group_blocks * blockDim.z + threadIdx.z) + lane / 4;
+  int head = group * job.group_heads + 16 * (blockIdx.y % group_blocks * TEAMS + threadIdx.z) + lane / 4;
 
   // A key's address takes two dependent loads, so they run one and two tiles ahead of the copies.
   // Past the end, the last key stands in: what lies beyond it may not be finite.
-  auto position_in = [&](int tile_start) { return job.position_of(row, min(tile_start + lane, end - 1)); };
-  int position = position_in(first), next_position = position_in(first + TILE_KEYS);
+  int thread = lane + 32 * (threadIdx.y + PARTS * threadIdx.z), own_key = thread / WARPS;
+  auto position_in = [&](int start) { return job.position_of(row, min(start + own_key, end - 1)); };
+  u32 position = position_in(first), next_position = position_in(first + TILE_KEYS);
   u64 page = pages[position / PAGE_TOKENS];
-  auto start_loading = [&](int tile_start, int stage) {
-    tiles[stage].start_loading(job, group, page, position);
+  auto start_loading = [&](int start, int stage) {
+    tiles[stage].template start_loading<WARPS>(
+        own_key, thread % WARPS, job.keys.in_page<Half>(page, position) + group * KEY,
+        job.values.in_page<Half>(page, position) + group * VALUE);
     position = next_position, page = pages[position / PAGE_TOKENS];
-    next_position = position_in(tile_start + 2 * TILE_KEYS);
+    next_position = position_in(start + 2 * TILE_KEYS);
   };
   start_loading(first, 0);
   uint4 q[KEY / PARTS / 16];
-  load_queries<VALUE>(job, row, min(head, end_head - 1), min(head + 8, end_head - 1), q);
+  load_queries<VALUE, PARTS>(job, job.head_index(row, min(head, end_head - 1)),
+                             job.head_index(row, min(head + 8, end_head - 1)), q);
 
   float4 sums[OCTETS] = {};
   Softmax softmax;

@@ -4,9 +4,18 @@ from glmchat.kernels.base import Array, Matrix
 from glmchat.kernels.cuda.attention import Attention
 from glmchat.kernels.cuda.memory import ceil_div, pack_layout, pack_parts
 from glmchat.kernels.cuda.products import Products
-from glmchat.progress import Reporter, ignore
+from glmchat.progress import Progress, Reporter, ignore
 
 _THREADS = 256
+# Every model needs these. The rest depend on formats and shapes, and compile at their first use.
+_COMMON_KERNELS = (
+    "copy<uint4>",
+    "copy<u32>",
+    "turn_heads",
+    "pick_experts",
+    "group_picks",
+    "combine",
+)
 
 
 class CudaBackend(Products, Attention):
@@ -14,6 +23,10 @@ class CudaBackend(Products, Attention):
 
     def __init__(self, is_exact: bool, report: Reporter = ignore) -> None:
         super().__init__(is_exact)
+        for done, kernel in enumerate(_COMMON_KERNELS):
+            report(Progress("compile", done, len(_COMMON_KERNELS), "steps"))
+            self._launch.load(kernel)
+        report(Progress("compile", len(_COMMON_KERNELS), len(_COMMON_KERNELS), "steps"))
 
     def embed(self, table: Matrix, tokens: Array, scale: float, out: Array) -> None:
         arguments = pack_parts(table), pack_layout(table.encoding), tokens, float(scale), out

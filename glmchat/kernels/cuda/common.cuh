@@ -7,15 +7,19 @@ constexpr float LOWEST = -3.4028234e38f;
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
-INLINE void begin_kernel() {
-  let_next_kernel_start();
-  await_earlier_kernels();
-}
-
 INLINE float to_float(float value) { return value; }
 INLINE void put(float* target, float value) { *target = value; }
 INLINE void put(Bf16* target, float value) { target->bits = u16(bf16_pair(value, 0)); }
 INLINE void put(Half* target, float value) { target->bits = u16(half_pair(value, 0)); }
+
+INLINE void add(float4& sum, float4 term) {
+  sum.x += term.x, sum.y += term.y, sum.z += term.z, sum.w += term.w;
+}
+
+// Of a lane's sums from an mma, those of rows g and g + 8 in column 2t + i.
+INLINE float2 of_column(float4 sums, int i) {
+  return i ? float2{sums.y, sums.w} : float2{sums.x, sums.z};
+}
 
 INLINE float swiglu(float gate, float up) { return __fdividef(gate, 1 + expf(-gate)) * up; }
 

@@ -53,9 +53,8 @@ __global__ void turn_heads(float* x, int dim, HeadRule rule, Rows rows) {
 
 template <class KV>
 __global__ void cache_heads(const float* x, int dim, HeadRule rule, Rows rows, Field field) {
-  let_next_kernel_start();
   if (32 * threadIdx.x < rule.normed) prefetch_to_l2(rule.weight + 32 * threadIdx.x);
-  await_earlier_kernels();
+  begin_kernel();
   x += (u64(blockIdx.x) * gridDim.y + blockIdx.y) * dim;
   int position = rows.positions[blockIdx.x];
   KV* out = field.at<KV>(rows.pages_of(blockIdx.x), position) + blockIdx.y * dim;

@@ -28,20 +28,21 @@ struct Tile {
 
   INLINE int out_row(int token) const {
     int index = first_token + min(token, tokens - 1);
-    return order ? order[index] : index;
+    return order ? __ldcg(order + index) : index;
   }
 
   INLINE const X* input(int out_row) const { return x + u64(out_row / outs_per_input) * x_stride; }
 
   INLINE float2 gains() const { return {gain<F>(parts[0]), gain<F>(parts[IS_GATED])}; }
 
-  template <class Hidden>
-  INLINE void store(int out_row, int pair, float first, float second) const {
+  // A gated product's result is the input of the next, so it has the inputs' type.
+  INLINE void store(int out_row, int pair, float2 sums, float2 gains) const {
+    float first = sums.x * gains.x, second = sums.y * gains.y;
     int row = first_row + pair * PAIR_ROWS;
     if (row >= end_row) return;
     u64 index = u64(out_row) * layout.rows + row;
     if constexpr (IS_GATED) {
-      put((Hidden*)out + index, swiglu(first, second));
+      put((X*)out + index, swiglu(first, second));
     } else {
       float* target = (float*)out + index;
       bool has_second = row + 1 < end_row;
@@ -60,8 +61,6 @@ struct Tile {
 
 // Up to four matrices of one format, or gate and up, or one matrix with a block for each head.
 struct Dense {
-  static constexpr bool HAS_FIXED_WEIGHTS = true;
-
   struct Target {
     Parts parts;
     Layout layout;
@@ -71,8 +70,7 @@ struct Dense {
   };
 
   const void* x;
-  int x_stride, head_stride;
-  int tokens, token_tiles;
+  int heads, tokens, token_tiles;
   float added_scale;
   int is_added;
   Target targets[4];
@@ -93,8 +91,8 @@ struct Dense {
     tile.first_token = token_tile * TOKENS;
     tile.tokens = min(TOKENS, tokens - tile.first_token);
     tile.order = nullptr;
-    tile.x = decltype(tile.x)(x) + head * head_stride;
-    tile.x_stride = x_stride, tile.outs_per_input = 1;
+    tile.x = decltype(tile.x)(x) + head * target.layout.columns;
+    tile.x_stride = heads * target.layout.columns, tile.outs_per_input = 1;
     tile.out = target.out;
     tile.added_scale = added_scale, tile.is_added = is_added;
     return tile;
@@ -107,10 +105,14 @@ struct PickGroup {
   int first, count;  // a range of the picks in their grouped order
 };
 
-// Gate and up, or down, of the experts that group_picks found.
-struct Routed {
-  static constexpr bool HAS_FIXED_WEIGHTS = false;
+INLINE Parts from_l2(const Parts& parts) {
+  const u64* words = (const u64*)&parts;
+  return {(const u8*)__ldcg(words), (const u8*)__ldcg(words + 1), (const float*)__ldcg(words + 2)};
+}
 
+// Gate and up, or down, of the experts that group_picks found. That is never the kernel just
+// before, so its lists can be read ahead of begin_kernel, though not from a stale L1.
+struct Routed {
   const void* x;
   const PickGroup* groups;
   const int* order;
@@ -122,10 +124,11 @@ struct Routed {
   INLINE T tile(int row_tile, int token_tile) const {
     const PickGroup& group = groups[token_tile];
     T tile;
-    tile.parts[0] = T::PAIR_ROWS == 1 ? group.gate : group.down, tile.parts[1] = group.up;
+    tile.parts[0] = from_l2(T::PAIR_ROWS == 1 ? group.gate : group.down);
+    tile.parts[1] = from_l2(group.up);
     tile.layout = layout;
     tile.first_row = row_tile * PAIRS * T::PAIR_ROWS, tile.end_row = layout.rows;
-    tile.first_token = group.first, tile.tokens = group.count;
+    tile.first_token = __ldcg(&group.first), tile.tokens = __ldcg(&group.count);
     tile.order = order;
     tile.x = decltype(tile.x)(x);
     tile.x_stride = layout.columns, tile.outs_per_input = picks_per_input;

@@ -99,13 +99,16 @@ class Launcher:
     def is_recording(self) -> bool:
         return self._thread.recording is not None
 
+    def load(self, kernel: str) -> int:
+        return _load(kernel, self._capability)
+
     def __call__(
         self, kernel: str, grid: Shape, block: Shape, *arguments: Any, shared_bytes: int = 0
     ) -> None:
         recording = self._thread.recording
         if 0 in grid:
             return
-        function = _load(kernel, self._capability)
+        function = self.load(kernel)
         if shared_bytes > _DEFAULT_SHARED_BYTES:
             _allow_shared_bytes(function, shared_bytes)
         launch = _Launch(function, grid, block, shared_bytes, list(map(_argument, arguments)))

@@ -4,6 +4,19 @@
 
 constexpr int PAIRS = 2, ROWS = 2 * PAIRS, COLUMNS = 8, MAX_WARPS = 8;
 
+// A matrix as small as a router is bound by latency, so it is fetched while its input is made.
+template <Format F>
+INLINE void prefetch(const Dense& job) {
+  const Dense::Target& target = job.targets[0];
+  u64 bytes = u64(target.layout.rows) * target.layout.columns * code_bits(F) / 8;
+  if (bytes > (8 << 20) || job.token_tiles > 4) return;
+  for (u32 line = blockIdx.x * blockDim.x + threadIdx.x; line < bytes / 128; line += gridDim.x * blockDim.x)
+    prefetch_to_l2(target.parts.codes + 128 * line);
+}
+
+template <Format F>
+INLINE void prefetch(const Routed&) {}
+
 template <int TOKENS, Format F, class T>
 INLINE void accumulate(const T& tile, float (&sums)[TOKENS][ROWS]) {
   WeightRow<F> rows[ROWS];
@@ -32,12 +45,13 @@ INLINE void accumulate(const T& tile, float (&sums)[TOKENS][ROWS]) {
   }
 }
 
-template <Format F, class Job, bool IS_GATED, class X, int TOKENS>
+template <Format F, class Job, bool IS_GATED, int TOKENS>
 __global__ void __launch_bounds__(32 * MAX_WARPS) product_float(const __grid_constant__ Job job) {
   __shared__ float partial[MAX_WARPS][TOKENS][ROWS];
+  prefetch<F>(job);
   begin_kernel();
   for (int y = blockIdx.y; y < job.token_tiles; y += gridDim.y) {
-    auto tile = job.template tile<Tile<F, IS_GATED, X>, PAIRS, TOKENS>(blockIdx.x, y);
+    auto tile = job.template tile<Tile<F, IS_GATED, float>, PAIRS, TOKENS>(blockIdx.x, y);
     if (!tile.tokens) return;
     float sums[TOKENS][ROWS] = {};
     accumulate<TOKENS, F>(tile, sums);
@@ -55,8 +69,7 @@ __global__ void __launch_bounds__(32 * MAX_WARPS) product_float(const __grid_con
       float first = 0, second = 0;
       for (int warp = 0; warp < blockDim.x / 32; warp++)
         first += partial[warp][token][2 * pair], second += partial[warp][token][2 * pair + 1];
-      float2 gains = tile.gains();
-      tile.template store<float>(tile.out_row(token), pair, first * gains.x, second * gains.y);
+      tile.store(tile.out_row(token), pair, {first, second}, tile.gains());
     }
     __syncthreads();
   }

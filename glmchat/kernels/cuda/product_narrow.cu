@@ -3,110 +3,117 @@
 // tokens as cheap as one, and keep each token's sum apart from its neighbours'.
 #include "jobs.cuh"
 
-constexpr int PAIRS = 8, MAX_WARPS = 8;
-#ifndef N_STEPS
-#define N_STEPS 4
+#ifndef N_DEPTH
+#define N_DEPTH 2
 #endif
-#ifndef N_BLOCKS
-#define N_BLOCKS 3
-#endif
-constexpr int STEPS = N_STEPS;  // loads in flight for each row and lane
+constexpr int PAIRS = 8;
+constexpr int max_warps(Format f) { return code_bits(f) == 4 ? 10 : 12; }  // as registers allow
+constexpr int DEPTH = N_DEPTH, STEPS = 4 / DEPTH;  // batches in flight, and loads for each row in one
 
-INLINE uint4 load_eight(const Bf16* x) { return *(const uint4*)x; }
-
-INLINE uint4 load_eight(const float* x) {
-  float4 a = *(const float4*)x, b = *(const float4*)(x + 4);
-  return {bf16_pair(a.x, a.y), bf16_pair(a.z, a.w), bf16_pair(b.x, b.y), bf16_pair(b.z, b.w)};
-}
-
-// What one lane holds of a warp's 16 rows by SPAN columns.
+// A warp's 16 rows by SPAN columns: the weights in registers, the activations in shared memory.
 template <Format F>
 struct Batch {
   static constexpr int COLUMNS = lane_columns(F), STEP = 4 * COLUMNS, SPAN = STEPS * STEP;
+  static constexpr int PIECES = SPAN / 8;
   Chunk<F, COLUMNS> chunks[STEPS][2];
 
-  INLINE void load(const WeightRow<F> (&rows)[2], int at, int columns) {
+  INLINE void load_weights(const WeightRow<F> (&rows)[2], int start, int columns) {
+    int at = start + threadIdx.x % 4 * COLUMNS;
 #pragma unroll
     for (int s = 0; s < STEPS; s++)
 #pragma unroll
-      for (int side = 0; side < 2; side++) {
-        chunks[s][side].scale_bits = 0;
-        if (at + s * STEP < columns) chunks[s][side] = rows[side].template load<COLUMNS>(at, s * STEP);
-      }
-    __syncwarp();  // keeps all the loads ahead of the arithmetic
+      for (int side = 0; side < 2; side++)
+        if (at + s * STEP < columns)  // past the end, the activations are zero
+          chunks[s][side] = rows[side].template load<COLUMNS>(at, s * STEP);
   }
 
-  template <class X, int OCTETS>
-  INLINE void multiply(const X* (&inputs)[OCTETS], int at, int columns, float4 (&sums)[OCTETS]) {
+  // Lane t has the input of token t.
+  static INLINE void stage(const Bf16* input, int tokens, int start, int columns, uint4* staged) {
+    int lane = threadIdx.x % 32;
+#pragma unroll 1
+    for (int token = 0; token < tokens && start < columns; token++) {
+      const Bf16* x = (const Bf16*)__shfl_sync(ALL_LANES, u64(input), token) + start;
 #pragma unroll
-    for (int s = 0; s < STEPS; s++) {
-      int column = min(at + s * STEP, columns - COLUMNS);  // past the end, the scales are zero
+      for (int first = 0; first < PIECES; first += 32) {
+        int piece = first + lane;
+        if (piece < PIECES)
+          start_copy(staged + staged_place<F, PIECES>(token, piece), x + 8 * piece,
+                     start + 8 * piece < columns);
+      }
+    }
+    commit_copies();
+  }
+
+  template <int OCTETS>
+  INLINE void multiply(const uint4* staged, int tokens, float4 (&sums)[OCTETS]) const {
+#pragma unroll
+    for (int s = 0; s < STEPS; s++)
 #pragma unroll
       for (int i = 0; i < COLUMNS / 8; i++) {
         uint4 low = mma_operand(chunks[s][0], chunks[s][1], 2 * i);
         uint4 high = mma_operand(chunks[s][0], chunks[s][1], 2 * i + 1);
 #pragma unroll
         for (int o = 0; o < OCTETS; o++) {
-          uint4 x = load_eight(inputs[o] + column + 8 * i);
+          int token = min(8 * o + threadIdx.x % 32 / 4, tokens - 1);
+          int piece = threadIdx.x % 4 * COLUMNS / 8 + i;
+          uint4 x = (staged + s * STEP / 8)[staged_place<F, PIECES>(token, piece)];
           mma_bf16(sums[o], low, x.x, x.y);
           mma_bf16(sums[o], high, x.z, x.w);
         }
       }
-    }
   }
 };
 
-template <Format F, class Job, bool IS_GATED, class X, int TOKENS>
-__global__ void __launch_bounds__(32 * MAX_WARPS, N_BLOCKS) product_narrow(const __grid_constant__ Job job) {
-  constexpr int OCTETS = TOKENS / 8;
-  __shared__ float4 partial[MAX_WARPS][OCTETS][32];
-  int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
-  int pair = lane / 4, quarter = lane % 4;
-
-  let_next_kernel_start();
-  if (!Job::HAS_FIXED_WEIGHTS) await_earlier_kernels();
-  auto tile = job.template tile<Tile<F, IS_GATED, X>, PAIRS, TOKENS>(blockIdx.x, blockIdx.y);
-  if (!tile.tokens) return;
+// Each warp has `warp_pieces` of shared memory, for its batches and at last for its sums.
+template <Format F, class Job, bool IS_GATED, int TOKENS>
+__global__ void __launch_bounds__(32 * max_warps(F), 2)
+    product_narrow(const __grid_constant__ Job job, int warp_pieces) {
+  constexpr int OCTETS = TOKENS / 8, SPAN = Batch<F>::SPAN;
+  int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32, pair = lane / 4;
+  auto tile = job.template tile<Tile<F, IS_GATED, Bf16>, PAIRS, TOKENS>(blockIdx.x, blockIdx.y);
+  if (!tile.tokens) return begin_kernel();
   WeightRow<F> rows[2] = {tile.weight_row(pair, 0), tile.weight_row(pair, 1)};
-  Batch<F> batch = {};
-  int columns = tile.layout.columns, start = warp * batch.SPAN, offset = quarter * batch.COLUMNS;
-  batch.load(rows, start + offset, columns);
-#ifdef AHEAD
-  if (Job::HAS_FIXED_WEIGHTS)
-    for (int b = 1; b <= AHEAD; b++) {
-      int at = start + b * warps * batch.SPAN + quarter / 2 * batch.SPAN / 2;
-      if (at < columns) prefetch_to_l2((quarter % 2 ? rows[1].codes : rows[0].codes) + at * code_bits(F) / 8);
-    }
-#endif
-  if (Job::HAS_FIXED_WEIGHTS) await_earlier_kernels();
-
-  const X* inputs[OCTETS];
+  int columns = tile.layout.columns, first = warp * DEPTH * SPAN, stride = warps * DEPTH * SPAN;
+  Batch<F> batches[DEPTH] = {};
 #pragma unroll
-  for (int o = 0; o < OCTETS; o++) inputs[o] = tile.input(tile.out_row(8 * o + lane / 4));
+  for (int d = 0; d < DEPTH; d++) batches[d].load_weights(rows, first + d * SPAN, columns);
+  int own_out_row = tile.out_row(lane);
+  const Bf16* input = tile.input(own_out_row);
+
+  begin_kernel();
+  uint4* shared = dynamic_shared() + warp * warp_pieces;
+  auto staged = [&](int d) { return shared + d * (warp_pieces / DEPTH); };
+#pragma unroll
+  for (int d = 0; d < DEPTH; d++)
+    Batch<F>::stage(input, tile.tokens, first + d * SPAN, columns, staged(d));
   float4 sums[OCTETS] = {};
 #pragma unroll 1
-  while (true) {
-    batch.multiply(inputs, start + offset, columns, sums);
-    start += warps * batch.SPAN;
-    if (start >= columns) break;
-    batch.load(rows, start + offset, columns);
-  }
+  for (; first < columns; first += stride)
+#pragma unroll
+    for (int d = 0; d < DEPTH; d++) {
+      int start = first + d * SPAN;
+      if (start >= columns) break;
+      await_copies<DEPTH - 1>();
+      __syncwarp();
+      batches[d].multiply(staged(d), tile.tokens, sums);
+      __syncwarp();
+      if (start + stride < columns) batches[d].load_weights(rows, start + stride, columns);
+      Batch<F>::stage(input, tile.tokens, start + stride, columns, staged(d));
+    }
 
 #pragma unroll
-  for (int o = 0; o < OCTETS; o++) partial[warp][o][lane] = sums[o];
+  for (int o = 0; o < OCTETS; o++) ((float4*)shared)[32 * o + lane] = sums[o];
   __syncthreads();
-  for (int o = warp; o < OCTETS; o += warps) {
-    int token = 8 * o + 2 * quarter;
-    if (token >= tile.tokens) return;
-    float4 sum = {};
 #pragma unroll 1
-    for (int w = 0; w < warps; w++) {
-      float4 part = partial[w][o][lane];
-      sum.x += part.x, sum.y += part.y, sum.z += part.z, sum.w += part.w;
-    }
+  for (int o = warp; o < OCTETS; o += warps) {
+    float4 sum = {};
+#pragma unroll 2
+    for (int w = 0; w < warps; w++) add(sum, ((float4*)dynamic_shared())[w * warp_pieces + 32 * o + lane]);
     float2 gains = tile.gains();
-    tile.template store<Bf16>(tile.out_row(token), pair, sum.x * gains.x, sum.z * gains.y);
-    if (token + 1 < tile.tokens)
-      tile.template store<Bf16>(tile.out_row(token + 1), pair, sum.y * gains.x, sum.w * gains.y);
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+      int token = 8 * o + lane % 4 * 2 + i, out_row = __shfl_sync(ALL_LANES, own_out_row, token);
+      if (token < tile.tokens) tile.store(out_row, pair, of_column(sum, i), gains);
+    }
   }
 }

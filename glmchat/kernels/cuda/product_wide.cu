@@ -6,37 +6,43 @@
 #ifndef W_WARPS
 #define W_WARPS 8
 #endif
-constexpr int WARPS = W_WARPS, WARP_PAIRS = 16, STAGES = 3;
-constexpr int COPY_LANES = 8, COPY_TEAMS = 32 * WARPS / COPY_LANES;  // a team copies one token
 #ifndef W_SKIP
 #define W_SKIP 8
 #endif
+#ifndef W_BLOCKS
+#define W_BLOCKS 1
+#endif
+constexpr int WARPS = W_WARPS, WARP_PAIRS = 16, STAGES = 3;
+constexpr int COPY_LANES = 8, COPY_TEAMS = 32 * WARPS / COPY_LANES;  // a team copies one token
 constexpr int SKIPPED = W_SKIP;  // octets of tokens are skipped this many at a time when absent
 
-// A step's activations, in 16-byte pieces. Piece i of each lane's columns lies in plane i, so that
-// a warp reads 32 neighbouring pieces; the padding spreads the writes over the banks.
+// The activations of STEP columns.
 template <Format F, int TOKENS>
 struct Stage {
-  static constexpr int COLUMNS = lane_columns(F), PLANES = COLUMNS / 8, STEP = 4 * COLUMNS;
-  uint4 pieces[PLANES][4 * TOKENS + 8 / PLANES];
+  static constexpr int COLUMNS = lane_columns(F), STEP = 4 * COLUMNS, PIECES = STEP / 8;
+  uint4 pieces[TOKENS * PIECES];
 
-  INLINE void start_loading(const Bf16* x, const u32 (&inputs)[TOKENS / COPY_TEAMS], int start,
-                            int columns) {
+  INLINE void start_loading(const Bf16* x, const u32 (&inputs)[TOKENS / COPY_TEAMS], int tokens,
+                            int start, int columns) {
 #pragma unroll
-    for (int first = 0; first < 4 * PLANES; first += COPY_LANES) {
+    for (int first = 0; first < PIECES; first += COPY_LANES) {
       int piece = first + threadIdx.x % COPY_LANES, column = start + 8 * piece;
-      uint4* target = &pieces[piece % PLANES][threadIdx.x / COPY_LANES * 4 + piece / PLANES];
+      int team = threadIdx.x / COPY_LANES;
+      uint4* target = pieces + staged_place<F, PIECES>(team, piece);
 #pragma unroll
       for (int i = 0; i < TOKENS / COPY_TEAMS; i++)
-        start_copy(target + 4 * COPY_TEAMS * i, x + (inputs[i] + column), column < columns);
+        if (team < tokens - COPY_TEAMS * i)
+          start_copy(target + COPY_TEAMS * PIECES * i, x + (inputs[i] + column), column < columns);
     }
     commit_copies();
   }
 
   INLINE void multiply(const Chunk<F, COLUMNS> (&chunks)[4], int tokens,
                        float4 (&sums)[TOKENS / 8][2]) const {
+    int lane = threadIdx.x % 32;
 #pragma unroll
-    for (int i = 0; i < PLANES; i++) {
+    for (int i = 0; i < COLUMNS / 8; i++) {
+      const uint4* own = pieces + staged_place<F, PIECES>(lane / 4, lane % 4 * COLUMNS / 8 + i);
       uint4 a[2][2];
 #pragma unroll
       for (int m = 0; m < 4; m++)
@@ -46,7 +52,7 @@ struct Stage {
         if (first && 8 * first >= tokens) break;
 #pragma unroll
         for (int o = first; o < first + SKIPPED; o++) {
-          uint4 x = pieces[i][32 * o + threadIdx.x % 32];
+          uint4 x = own[8 * PIECES * o];
           mma_bf16(sums[o][0], a[0][0], x.x, x.y);
           mma_bf16(sums[o][1], a[1][0], x.x, x.y);
           mma_bf16(sums[o][0], a[0][1], x.z, x.w);
@@ -58,7 +64,8 @@ struct Stage {
 };
 
 template <Format F, int TOKENS, class T>
-INLINE void accumulate(const T& tile, const int* out_rows, int pair, float4 (&sums)[TOKENS / 8][2]) {
+INLINE void accumulate(const T& tile, const int* out_rows, int pair,
+                       float4 (&sums)[TOKENS / 8][2]) {
   using S = Stage<F, TOKENS>;
   S* stages = (S*)dynamic_shared();
   int columns = tile.layout.columns;
@@ -76,28 +83,31 @@ INLINE void accumulate(const T& tile, const int* out_rows, int pair, float4 (&su
 #pragma unroll
     for (int r = 0; r < 4; r++) next[r] = rows[r].template load<S::COLUMNS>(column);
   };
+  auto load_activations = [&](int stage, int start) {
+    stages[stage].start_loading(tile.x, inputs, tile.tokens, start, columns);
+  };
   load_weights(0);
-  for (int s = 0; s < STAGES - 1; s++) stages[s].start_loading(tile.x, inputs, s * S::STEP, columns);
+  for (int s = 0; s < STAGES - 1; s++) load_activations(s, s * S::STEP);
   int current = 0, spent = STAGES - 1;
   for (int start = 0; start < columns; start += S::STEP) {
     Chunk<F, S::COLUMNS> chunks[4] = {next[0], next[1], next[2], next[3]};
     await_copies<STAGES - 2>();
     __syncthreads();
     load_weights(start + S::STEP);
-    stages[spent].start_loading(tile.x, inputs, start + (STAGES - 1) * S::STEP, columns);
+    load_activations(spent, start + (STAGES - 1) * S::STEP);
     stages[current].multiply(chunks, tile.tokens, sums);
     spent = current, current = current == STAGES - 1 ? 0 : current + 1;
   }
   await_copies<0>();
 }
 
-template <Format F, class Job, bool IS_GATED, class X, int TOKENS>
-__global__ void __launch_bounds__(32 * WARPS, TOKENS == 64 && WARPS == 4 ? 3 : 1) product_wide(const __grid_constant__ Job job) {
+template <Format F, class Job, bool IS_GATED, int TOKENS>
+__global__ void __launch_bounds__(32 * WARPS, W_BLOCKS) product_wide(const __grid_constant__ Job job) {
   __shared__ int out_rows[TOKENS];
   int pair = threadIdx.x / 32 * WARP_PAIRS + threadIdx.x % 32 / 4;
   begin_kernel();
   for (int y = blockIdx.y; y < job.token_tiles; y += gridDim.y) {
-    auto tile = job.template tile<Tile<F, IS_GATED, X>, WARPS * WARP_PAIRS, TOKENS>(blockIdx.x, y);
+    auto tile = job.template tile<Tile<F, IS_GATED, Bf16>, WARPS * WARP_PAIRS, TOKENS>(blockIdx.x, y);
     if (!tile.tokens) return;
     if (threadIdx.x < TOKENS) out_rows[threadIdx.x] = tile.out_row(threadIdx.x);
     __syncthreads();
@@ -106,17 +116,12 @@ __global__ void __launch_bounds__(32 * WARPS, TOKENS == 64 && WARPS == 4 ? 3 : 1
 
     float2 gains = tile.gains();
 #pragma unroll
-    for (int o = 0; o < TOKENS / 8; o++) {
-      int token = 8 * o + threadIdx.x % 4 * 2;
+    for (int i = 0; i < TOKENS / 4; i++) {
+      int token = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
+      if (token >= tile.tokens) break;
 #pragma unroll
-      for (int m = 0; m < 2; m++) {
-        float4 sum = sums[o][m];
-        if (token < tile.tokens)
-          tile.template store<Bf16>(out_rows[token], pair + 8 * m, sum.x * gains.x, sum.z * gains.y);
-        if (token + 1 < tile.tokens)
-          tile.template store<Bf16>(out_rows[token + 1], pair + 8 * m, sum.y * gains.x,
-                                    sum.w * gains.y);
-      }
+      for (int m = 0; m < 2; m++)
+        tile.store(out_rows[token], pair + 8 * m, of_column(sums[i / 2][m], i % 2), gains);
     }
     __syncthreads();
   }

@@ -11,20 +11,13 @@ using u64 = unsigned long long;
 struct Half { u16 bits; };
 struct Bf16 { u16 bits; };
 
-// In a graph on sm_90 or newer, a kernel may start while earlier ones still run. So every kernel
-// calls await_earlier_kernels before it exits or touches anything but dense weights.
-INLINE void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900 && !defined(LATE)
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
-INLINE void await_earlier_kernels() {
+// In a graph on sm_90 or newer, a kernel starts while the one before it (and no other) still runs.
+// This waits for that one, and lets the next start. Every thread calls it before it exits, writes
+// anything, or reads what the kernel before may write.
+INLINE void begin_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-#ifdef LATE
   asm volatile("griddepcontrol.launch_dependents;");
-#endif
 #endif
 }
 

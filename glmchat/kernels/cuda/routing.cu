@@ -9,18 +9,32 @@ struct alignas(8) RouterRule {
   int groups, kept_groups;
 };
 
-// How many of the keys come before keys[own]: the greater, and equal ones at lower indices.
-INLINE int rank_of(const u32* keys, int count, int own) {
-  u32 key = keys[own];
-  int rank = 0;
-#pragma unroll 16
-  for (int i = 0; i < count; i++) rank += keys[i] > key || (keys[i] == key && i < own);
-  return rank;
+// Distinct integers that sort by merit, and among equals put the lowest id first.
+INLINE u64 ranking_key(float merit, int id) { return u64(sort_key(merit)) << 32 | ~u32(id); }
+
+INLINE int count_greater(const u64* keys, int count, u64 key) {
+  int greater = 0;
+#pragma unroll 8
+  for (int i = 0; i < count; i++) greater += keys[i] > key;
+  return greater;
+}
+
+// The rank of this thread's key in the block, if that is under `count`. Only the best of each warp
+// go on to the final.
+INLINE int rank_among_best(u64 key, int count) {
+  __shared__ u64 keys[MAX_EXPERTS], finalists[MAX_EXPERTS];
+  int warp = threadIdx.x / 32, places = min(count, 32);
+  keys[threadIdx.x] = key;
+  __syncwarp();
+  int rank = count_greater(keys + 32 * warp, 32, key);
+  if (rank < places) finalists[warp * places + rank] = key;
+  __syncthreads();
+  return rank < places ? count_greater(finalists, blockDim.x / 32 * places, key) : count;
 }
 
 INLINE bool is_in_kept_group(float merit, int experts, const RouterRule& rule) {
   __shared__ float merits[MAX_EXPERTS];
-  __shared__ u32 group_keys[MAX_EXPERTS];
+  __shared__ u64 group_keys[MAX_EXPERTS];
   int expert = threadIdx.x, size = experts / rule.groups;
   merits[expert] = merit;
   __syncthreads();
@@ -30,31 +44,29 @@ INLINE bool is_in_kept_group(float merit, int experts, const RouterRule& rule) {
       second = fmaxf(second, fminf(best, merits[i]));
       best = fmaxf(best, merits[i]);
     }
-    group_keys[expert] = sort_key(size > 1 ? best + second : best);
+    group_keys[expert] = ranking_key(size > 1 ? best + second : best, expert);
   }
   __syncthreads();
-  return expert < experts && rank_of(group_keys, rule.groups, expert / size) < rule.kept_groups;
+  return expert < experts && 
+         count_greater(group_keys, rule.groups, group_keys[expert / size]) < rule.kept_groups;
 }
 
 // A block for each row.
 __global__ void pick_experts(const float* logits, const float* bias, int experts, RouterRule rule,
                              int count, int* picks, float* weights) {
-  __shared__ u32 keys[MAX_EXPERTS];
-  begin_kernel();
   int expert = threadIdx.x;
   bool is_expert = expert < experts;
-  float logit = is_expert ? logits[blockIdx.x * experts + expert] : LOWEST;
   float lift = is_expert && bias ? bias[expert] : 0;
+  begin_kernel();
+  float logit = is_expert ? logits[blockIdx.x * experts + expert] : LOWEST;
   float score = 1 / (1 + expf(-logit));
   if (rule.is_softmax) {
     score = expf(logit - block_max(logit));
     score /= block_sum(score);
   }
   bool is_kept = rule.kept_groups >= rule.groups || is_in_kept_group(score + lift, experts, rule);
-  keys[expert] = is_kept ? sort_key(score + lift) : 0;
-  __syncthreads();
-
-  int rank = is_expert ? rank_of(keys, experts, expert) : count;
+  u64 key = ranking_key(score + lift, expert);
+  int rank = rank_among_best(is_expert && is_kept ? key : u32(key), count);
   if (rule.is_normalized) score /= block_sum(rank < count ? score : 0) + 1e-20f;
   if (rank < count) {
     picks[blockIdx.x * count + rank] = expert;

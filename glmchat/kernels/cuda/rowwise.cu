@@ -22,36 +22,26 @@ __global__ void pack_rows(const float* x, int stride, int columns, int count, X*
   *(Four*)(out + first) = four;
 }
 
-// A block for each row.
-template <class X>
-__global__ void normalize(const float* x, const float* weight, float eps, int width, X* out) {
-  let_next_kernel_start();
-  for (int i = 32 * threadIdx.x; i < width; i += 32 * blockDim.x) prefetch_to_l2(weight + i);
-  await_earlier_kernels();
-  x += u64(blockIdx.x) * width, out += u64(blockIdx.x) * width;
-
-  // Rows are taken SPAN values a thread at a time, so that their loads overlap.
-  constexpr int SPAN = 8;
-  float squares = 0;
-  for (int first = threadIdx.x; first < width; first += SPAN * blockDim.x)
+// A block for each row, SPAN values a thread.
+template <class X, int SPAN, int THREADS = 512>
+__global__ void __launch_bounds__(THREADS)
+    normalize(const float* x, const float* weight, float eps, int width, X* out) {
+  u64 start = u64(blockIdx.x) * width + threadIdx.x;
+  x += start, out += start, weight += threadIdx.x;
+  int left = width - threadIdx.x;
+  float weights[SPAN], values[SPAN], squares = 0;
 #pragma unroll
-    for (int s = 0; s < SPAN; s++) {
-      int i = first + s * blockDim.x;
-      float value = i < width ? x[i] : 0;
-      squares = fmaf(value, value, squares);
-    }
-  float factor = rsqrtf(block_sum(squares) / width + eps);
-  for (int first = threadIdx.x; first < width; first += SPAN * blockDim.x) {
-    float values[SPAN];
+  for (int s = 0; s < SPAN; s++) weights[s] = s * THREADS < left ? weight[s * THREADS] : 0;
+  begin_kernel();
 #pragma unroll
-    for (int s = 0; s < SPAN; s++) {
-      int i = first + s * blockDim.x;
-      values[s] = i < width ? x[i] * factor * weight[i] : 0;
-    }
-#pragma unroll
-    for (int s = 0; s < SPAN; s++)
-      if (first + s * blockDim.x < width) put(out + first + s * blockDim.x, values[s]);
+  for (int s = 0; s < SPAN; s++) {
+    values[s] = s * THREADS < left ? x[s * THREADS] : 0;
+    squares = fmaf(values[s], values[s], squares);
   }
+  float factor = rsqrtf(block_sum(squares) / width + eps);
+#pragma unroll
+  for (int s = 0; s < SPAN; s++)
+    if (s * THREADS < left) put(out + s * THREADS, values[s] * factor * weights[s]);
 }
 
 // For a gate and an up whose formats differ, so that no one product can take both.

@@ -158,3 +158,10 @@ INLINE uint4 mma_operand(const C& first, const C& second, int i) {
   return {first.rounded(2 * i), second.rounded(2 * i), first.rounded(2 * i + 1),
           second.rounded(2 * i + 1)};
 }
+
+// Where a 16-byte piece of a token's activations lies in shared memory. Within each 128 bytes the
+// pieces are shuffled, so that those which eight lanes read at once are in different banks.
+template <Format F, int PIECES>
+INLINE int staged_place(int token, int piece) {
+  return token * PIECES + (piece ^ (token & 1) ^ (lane_columns(F) == 32 ? piece >> 2 & 2 : 0));
+}

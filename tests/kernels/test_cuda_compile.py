@@ -1,0 +1,98 @@
+"""Every kernel compiles for every supported GPU. This needs CuPy and NVRTC, but no GPU."""
+
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import glmchat.kernels.cuda
+from glmchat.errors import GlmchatError
+from glmchat.kernels.formats import FLOAT_DTYPES, Format
+
+# The instances that GLM-5.2 and the starter use, give or take.
+KERNELS = [
+    "apply_gate<Bf16>",
+    "attention_float<576, 512, float>",
+    "attention_tensor<576, 512, 2, 4>",
+    "attention_tensor<64, 64, 4, 1>",
+    "cache_heads<Half>",
+    "combine",
+    "copy<uint4>",
+    "embed<INT8>",
+    "group_picks",
+    "index_scores_float<float>",
+    "index_scores_tensor<32, 128>",
+    "merge_splits<512>",
+    "normalize<Bf16, 12>",
+    "pack_rows<Bf16>",
+    "pick_experts",
+    "product_float<BF16, Dense, 0, 4>",
+    "product_narrow<INT8, Dense, 0, 16>",
+    "product_narrow<MXFP4, Routed, 1, 8>",
+    "product_wide<MXFP4, Routed, 1, 128>",
+    "top_positions",
+    "turn_heads",
+]
+
+
+@pytest.fixture
+def compiler():
+    from glmchat.kernels.cuda import compiler
+
+    return compiler
+
+
+def assert_compiled(compiler, kernels, capability):
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        binaries = pool.map(lambda kernel: compiler.compile_kernel(kernel, capability), kernels)
+        for kernel, binary in zip(kernels, binaries, strict=True):
+            assert binary.cubin.startswith(b"\x7fELF")
+            assert kernel.partition("<")[0] in binary.symbol
+
+
+def test_the_list_names_every_kernel():
+    files = Path(glmchat.kernels.cuda.__file__).parent.glob("*.cu")
+    pattern = r"__global__ void\s+(?:__launch_bounds__\(.*\)\s+)?(\w+)\("
+    defined = {name for file in files for name in re.findall(pattern, file.read_text())}
+    assert defined == {kernel.partition("<")[0] for kernel in KERNELS}
+
+
+@pytest.mark.nvrtc
+@pytest.mark.parametrize("capability", [80, 89, 90, 120])
+def test_every_kernel_compiles(compiler, capability):
+    compiler.require_compiler(capability)
+    assert_compiled(compiler, KERNELS, capability)
+
+
+@pytest.mark.nvrtc
+@pytest.mark.parametrize("stored", Format)
+def test_every_format_compiles(compiler, stored):
+    tensor = "wide<{}, Dense, 0, 128>" if stored in FLOAT_DTYPES else "narrow<{}, Dense, 1, 8>"
+    kernels = ["product_float<{}, Routed, 1, 1>", f"product_{tensor}"]
+    assert_compiled(compiler, [kernel.format(stored.name) for kernel in kernels], 80)
+
+
+@pytest.mark.nvrtc
+def test_a_gpu_that_the_compiler_does_not_know_is_named(compiler):
+    with pytest.raises(GlmchatError, match="sm_990"):
+        compiler.require_compiler(990)
+
+
+@pytest.mark.nvrtc
+def test_the_cache_is_used_and_mended(compiler, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    binary = compiler.cached_kernel("combine", 80)
+    (saved,) = (tmp_path / "glmchat/cuda").iterdir()
+    saved.write_bytes(saved.read_bytes()[:-100])
+    assert compiler.cached_kernel("combine", 80) == binary
+    monkeypatch.setattr(compiler, "compile_kernel", None)
+    assert compiler.cached_kernel("combine", 80) == binary
+
+
+@pytest.mark.nvrtc
+def test_an_unwritable_cache_is_no_failure(compiler, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    assert "combine" in compiler.cached_kernel("combine", 80).symbol

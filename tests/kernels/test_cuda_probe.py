@@ -1,0 +1,52 @@
+"""Each reason for having no GPU, from a stand-in for CuPy."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from glmchat.errors import GlmchatError
+from glmchat.kernels.cuda.probe import Gpu, find_gpu
+
+
+def pretend(monkeypatch, driver=13000, capability=(9, 0), failure=None):
+    def properties(_):
+        if failure:
+            raise RuntimeError(failure)
+        return {"name": b"Card", "major": capability[0], "minor": capability[1]}
+
+    runtime = SimpleNamespace(
+        CUDARuntimeError=RuntimeError,
+        driverGetVersion=lambda: driver,
+        getDeviceProperties=properties,
+        memGetInfo=lambda: (5, 8),
+    )
+    monkeypatch.setitem(sys.modules, "cupy.cuda", SimpleNamespace(runtime=runtime))
+
+
+def test_a_usable_gpu_is_described(monkeypatch):
+    pretend(monkeypatch)
+    assert find_gpu() == Gpu("Card", free_bytes=5, total_bytes=8)
+
+
+def test_without_cupy_the_extras_are_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy.cuda", None)
+    with pytest.raises(GlmchatError, match=r"CuPy.*glmchat\[cuda13\]"):
+        find_gpu()
+
+
+@pytest.mark.parametrize(
+    ("machine", "reason"),
+    [
+        ({"driver": 0}, "No NVIDIA driver"),
+        ({"capability": (7, 5)}, "Card has compute capability 7.5"),
+        ({"failure": "cudaErrorInsufficientDriver: no"}, "driver is too old"),
+        ({"failure": "cudaErrorNoDevice: none"}, "CUDA_VISIBLE_DEVICES"),
+        ({"failure": "cudaErrorMemoryAllocation: out of memory"}, "memory is full"),
+        ({"failure": "cudaErrorUnknown: unknown error"}, "cudaErrorUnknown"),
+    ],
+)
+def test_the_reason_is_given(monkeypatch, machine, reason):
+    pretend(monkeypatch, **machine)
+    with pytest.raises(GlmchatError, match=reason):
+        find_gpu()
