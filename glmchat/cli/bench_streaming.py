@@ -84,7 +84,7 @@ def stream(
     from glmchat.ui.headless import chat_unseen
 
     routes = read_trace(trace) if trace else None
-    scenario = Scenario(experts_in.value, drive_gbps and drive_gbps * 1e9, layers, folder)  # type: ignore[arg-type]
+    scenario = Scenario(experts_in.value, drive_gbps and drive_gbps * 1e9, layers, folder)
     client = chat_unseen if app else None
     script = Script(
         tokens, context or Script.contexts, prefill or (), verify_steps, baseline, client

@@ -46,7 +46,7 @@ class Assembly:
         try:
             self.arena = self._device_bytes((plan.vram or plan.ram).main.nbytes + plan.kv_bytes)
             self.tiers = self._tiers(
-                catalog, self.arena, plan.vram and plan.vram.main, plan.ram.main
+                catalog, self.arena, plan.vram.main if plan.vram else None, plan.ram.main
             )
             self.mtp_tiers = self._mtp_tiers(mtp_catalog)
         except BaseException:
@@ -68,7 +68,7 @@ class Assembly:
         self.arena = None
 
     def _mtp_tiers(self, catalog: Catalog | None) -> Tiers | None:
-        vram, ram = self._plan.vram and self._plan.vram.mtp, self._plan.ram.mtp
+        vram, ram = self._plan.vram.mtp if self._plan.vram else None, self._plan.ram.mtp
         if not catalog or not ram:
             return None
         return self._tiers(catalog, self._device_bytes((vram or ram).nbytes), vram, ram)

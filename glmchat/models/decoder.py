@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from glmchat.errors import ContextFullError, GlmchatError
 from glmchat.experts.assembly import Assembly
@@ -153,8 +154,6 @@ class Decoder:
 
     def memory_bytes(self) -> tuple[int, int]:
         """Return the VRAM that is allocated and the RAM that is resident."""
-        import psutil
-
         plan, vram = self.plan, 0
         if plan.vram:
             fixed = plan.overhead[0] + plan.footprint.dense_bytes + plan.scratch_bytes
