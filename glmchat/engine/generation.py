@@ -11,7 +11,7 @@ from glmchat.engine.prompts import encode_prompt, explain_thinking, usable_histo
 from glmchat.engine.sampling import Penalties, Sampler, likeliest, log_probabilities
 from glmchat.engine.text import ReplyText
 from glmchat.engine.tools import call_format
-from glmchat.errors import ContextFullError, GlmchatError
+from glmchat.errors import GlmchatError
 from glmchat.models.base import Model
 
 
@@ -25,7 +25,7 @@ class Generation:
         self.request, self._language = request, language
         calls = call_format(request, language)
         self._grammar = compiler.compile(request, calls)
-        self.tokens = encode_prompt(request, language)
+        self.tokens = encode_prompt(request, language, model.max_seq)
         self.prompt_length = len(self.tokens)
         history = usable_history(request, language)
         self.known_length = len(history.token_ids) if history else 0  # whose KV should be saved
@@ -33,9 +33,8 @@ class Generation:
         if "mtp" in request.options.draft and not model.can_draft:
             self.notices.append("This model has no MTP layer to draft with.")
         check_ids(self.tokens, model.vocabulary)
-        _check_room(self.prompt_length, request.options.max_tokens, model.max_seq)
-        self._end = self.prompt_length + (request.options.max_tokens or model.max_seq)
-        self._end = min(self._end, model.max_seq)
+        max_tokens = request.options.max_tokens
+        self._end = self.prompt_length + max_tokens if max_tokens else model.max_seq
         self._size = min(language.vocabulary.size, model.vocabulary)  # the rest is padding
         self._sampler = Sampler.from_options(request.options, language.sampling)
         self._penalties = Penalties(request, language.vocabulary.control_ids, self._size)
@@ -142,16 +141,3 @@ def check_ids(tokens: Sequence[int], vocabulary: int) -> None:
     for token in tokens:
         if not (isinstance(token, int | np.integer) and 0 <= token < vocabulary):
             raise GlmchatError(f"{token!r} is no token id: they run from 0 to {vocabulary - 1}.")
-
-
-def _check_room(prompt: int, max_tokens: int | None, max_seq: int) -> None:
-    if max_tokens is not None and prompt + max_tokens > max_seq:
-        raise ContextFullError(
-            f"The prompt's {prompt} tokens and max_tokens of {max_tokens} exceed the context "
-            f"length of {max_seq} (--max-seq). Shorten the prompt or lower max_tokens."
-        )
-    if prompt >= max_seq:
-        raise ContextFullError(
-            f"The context is full: the prompt has {prompt} tokens, and the context length is "
-            f"{max_seq} (--max-seq). Shorten the prompt or start a new conversation."
-        )

@@ -1,22 +1,53 @@
 """From a request to the tokens of its prompt."""
 
 import json
+import sys
 from typing import Any
 
 from glmchat.engine.language import Language
 from glmchat.engine.messages import History, Message, Request
 from glmchat.engine.tools import write_calls_as_json
-from glmchat.errors import GlmchatError
+from glmchat.errors import ContextFullError, GlmchatError
 from glmchat.textfiles import valid_unicode
 
+_SLICE = 1 << 17  # characters
+_CUT_TOKENS = 32  # more than a cut through a word or a control token adds
 _REPLY_MARK = "\udfff"  # stands for a reply's text; `protect` keeps it out of real messages
 
 
-def encode_prompt(request: Request, language: Language) -> list[int]:
+def encode_prompt(request: Request, language: Language, max_seq: int = sys.maxsize) -> list[int]:
+    """Raises ContextFullError unless the prompt and the request's `max_tokens` fit in `max_seq`."""
+    ids, text = _compose(request, language)
+    max_tokens, counted = request.options.max_tokens, len(ids)
+    # Encoding megabytes at once takes gigabytes, so first see from slices that they might fit.
+    for start in range(0, len(text) - _SLICE, _SLICE):
+        counted += len(language.vocabulary.encode(text[start : start + _SLICE])) - _CUT_TOKENS
+        if counted > max_seq:
+            raise _too_long(f"more than {counted}", max_tokens, max_seq)
+    ids += language.vocabulary.encode(text)
+    if len(ids) + (max_tokens or 1) > max_seq:
+        raise _too_long(str(len(ids)), max_tokens, max_seq)
+    return ids
+
+
+def _too_long(tokens: str, max_tokens: int | None, max_seq: int) -> ContextFullError:
+    if max_tokens:
+        return ContextFullError(
+            f"The prompt's {tokens} tokens and max_tokens of {max_tokens} exceed the context "
+            f"length of {max_seq} (--max-seq). Shorten the prompt or lower max_tokens."
+        )
+    return ContextFullError(
+        f"The context is full: the prompt has {tokens} tokens, and the context length is "
+        f"{max_seq} (--max-seq). Shorten the prompt or start a new conversation."
+    )
+
+
+def _compose(request: Request, language: Language) -> tuple[list[int], str]:
+    """The prompt, as tokens that are settled already and the text that follows them."""
     if isinstance(request.prompt, str):
-        return language.vocabulary.encode(valid_unicode(request.prompt))
+        return [], valid_unicode(request.prompt)
     if request.prompt is not None:
-        return list(request.prompt)
+        return list(request.prompt), ""
     if not request.messages:
         raise GlmchatError("There is nothing to reply to. Send at least one message.")
     messages = [_for_template(message, language) for message in request.messages]
@@ -25,8 +56,8 @@ def encode_prompt(request: Request, language: Language) -> list[int]:
     if history := usable_history(request, language):
         return _grow(history, messages[history.messages :], request, language)
     if request.continues:
-        return _render(messages[:-1], request, language, unfinished=messages[-1])
-    return _render(messages, request, language)
+        return [], _render(messages[:-1], request, language, unfinished=messages[-1])
+    return [], _render(messages, request, language)
 
 
 def usable_history(request: Request, language: Language) -> History | None:
@@ -57,7 +88,7 @@ def explain_thinking(request: Request, language: Language) -> list[str]:
 
 def _render(
     messages: list[Message], request: Request, language: Language, unfinished: Message | None = None
-) -> list[int]:
+) -> str:
     if request.options.system and not (messages and messages[0]["role"] == "system"):
         system = language.vocabulary.protect(request.options.system)
         messages = [{"role": "system", "content": system}, *messages]
@@ -70,24 +101,24 @@ def _render(
             text += unfinished.get("reasoning_content", "")
             text += "</think>" if unfinished["content"] else ""
         text += unfinished["content"]
-    return language.vocabulary.encode(text)
+    return text
 
 
 def _grow(
     history: History, messages: list[Message], request: Request, language: Language
-) -> list[int]:
+) -> tuple[list[int], str]:
     """Keep the tokens as they were, and add what the template writes after a reply's text."""
     ids = list(history.token_ids)
     if ids[-1] in language.stop_ids:
         ids.pop()  # the template writes it again
     if request.continues:
-        return ids
+        return ids, ""
     if language.think_close is not None and language.is_reasoning_after(ids):
         ids.append(language.think_close)
     stub = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY_MARK}]
     values = _template_values(request, language)
     text = language.template.render([*stub, *messages], values, request.date)
-    return ids + language.vocabulary.encode(text.rpartition(_REPLY_MARK)[2])
+    return ids, text.rpartition(_REPLY_MARK)[2]
 
 
 def _template_values(request: Request, language: Language) -> dict[str, Any]:

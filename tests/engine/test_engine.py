@@ -151,6 +151,7 @@ def test_a_full_context_ends_the_reply_and_says_so(limit):
     [
         ({"prompt": [1] * 30, "max_tokens": 21}, "30 tokens and max_tokens of 21 .* 50"),
         ({"prompt": [1] * 50}, "context is full"),
+        ({"prompt": "a " * 4_000_000}, "has more than 131040 tokens"),
         ({"prompt": ""}, "empty"),
         ({"prompt": [1, 9999]}, "9999 is no token id"),
         ({"prompt": [-1]}, "-1 is no token id"),
