@@ -4,6 +4,7 @@ import codecs
 import os
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -11,6 +12,7 @@ from glmchat.errors import GlmchatError
 from glmchat.units import format_size
 
 MAX_TEXT_BYTES = 16 << 20
+_USUAL_BYTES = 1 << 16
 
 _MARKS = {  # UTF-32's begin with UTF-16's, so they come first
     codecs.BOM_UTF32_LE: "utf-32",
@@ -30,7 +32,7 @@ _UNSHOWABLE = [*range(0x80, 0xA0), *range(0x202A, 0x202F), *range(0x2066, 0x206A
 _HARMLESS = _PICTURES | {0x7F: "␡"} | dict.fromkeys(_UNSHOWABLE, "\ufffd")
 
 
-def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
+def read_text(path: str | Path, limit: int = MAX_TEXT_BYTES) -> str:
     """Read a file in any common encoding, with plain line feeds."""
     try:
         with open(path, "rb", opener=_open_at_once) as file:
@@ -42,7 +44,9 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
 
 
 def read_stream(stream: BinaryIO, name: str, limit: int = MAX_TEXT_BYTES) -> str:
-    data = stream.read(limit + 1)
+    data = stream.read(_USUAL_BYTES)  # a read allocates all that it asks for
+    if len(data) == _USUAL_BYTES:
+        data += stream.read(max(limit + 1 - len(data), 0))
     if len(data) > limit:
         raise GlmchatError(f"{name} is larger than {format_size(limit)}. Give a part of it.")
     return decode_text(data, name)
@@ -57,11 +61,13 @@ def decode_text(data: bytes, name: str) -> str:
 
 def valid_unicode(text: str) -> str:
     """Replace lone surrogates, which undecodable arguments and JSON escapes can bring in."""
-    return _SURROGATES.sub("\ufffd", text)
+    return text if text.isascii() else _SURROGATES.sub("\ufffd", text)
 
 
 def harmless(text: str) -> str:
     """Show control characters as symbols, so that a terminal obeys none. Keeps tabs and lines."""
+    if text.isprintable():
+        return text
     return valid_unicode(text).replace("\r\n", "\n").translate(_HARMLESS)
 
 
@@ -86,6 +92,8 @@ def _decode(data: bytes) -> str | None:
         return None
     if b"\0" in data:
         return _decode_unmarked_utf16(data)
+    with suppress(UnicodeDecodeError):
+        return data.decode()
     text = data.decode("utf-8", "replace")
     broken = text.count("\ufffd") - data.count("\ufffd".encode())
     whole = len(text) - len(text.encode("ascii", "ignore")) - broken

@@ -12,7 +12,7 @@ from glmchat.errors import GlmchatError
 from glmchat.textfiles import decode_text, harmless, one_line, read_text
 
 UNICODE = "def f():\n\treturn 'щ 龘 🦜'  # fine\n"
-RUSSIAN = "Это обычный текстовый файл, который был сохранён в старой кодировке.\n"  # noqa: RUF001
+RUSSIAN = "Это обычный текстовый файл, который был сохранён в старой кодировке.\n"
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\r\r\n"])

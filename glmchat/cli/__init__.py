@@ -40,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
-        sys.exit(128 + signal.SIGPIPE)
+        sys.exit(1)  # as typer does when a command itself meets it
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except GlmchatError as error:

@@ -82,7 +82,7 @@ def run(
 def _read_prompt(typed: str, report: Reporter) -> str:
     piped = ""
     if sys.stdin is not None and not sys.stdin.isatty():
-        if _is_silent(sys.stdin.buffer):
+        if _is_stdin_silent():
             report(Notice("Waiting for piped text. If there is none, add </dev/null."))
         piped = read_stream(sys.stdin.buffer, "The piped input")
     text = "\n\n".join(part for part in (valid_unicode(typed), piped.strip("\n")) if part.strip())
@@ -91,9 +91,9 @@ def _read_prompt(typed: str, report: Reporter) -> str:
     return text
 
 
-def _is_silent(stream: object) -> bool:
+def _is_stdin_silent() -> bool:
     try:
-        return not select.select([stream], [], [], 3)[0]
+        return not select.select([sys.stdin], [], [], 3)[0]
     except (OSError, ValueError):
         return False
 

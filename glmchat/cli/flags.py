@@ -27,7 +27,8 @@ class Only:
 def with_flags(function: Callable[..., None]) -> Callable[..., None]:
     """Wrap a command for typer, so that its options groups arrive resolved."""
     groups: dict[str, type[Options]] = {}
-    wants_flags, plain, offered = [], [], {}
+    offered: dict[str, str] = {}  # each option's heading
+    wants_flags, plain = [], []
     for name, parameter in signature(function, eval_str=True).parameters.items():
         annotation = parameter.annotation
         base, *extras = (

@@ -94,7 +94,11 @@ class Chat:
         """Carry on with an unfinished reply, or answer a message that has none."""
         if not self.can_continue:
             raise GlmchatError("There is no unfinished reply to continue.")
-        return self._answer(self.conversation.turns[-1], options)
+        last = self.conversation.turns[-1]
+        if last.role == "assistant":  # if it was cut inside a character, that now comes whole
+            last.content = last.content.removesuffix("\ufffd")
+            last.reasoning = last.reasoning.removesuffix("\ufffd")
+        return self._answer(last, options)
 
     def rebuild_cost(self) -> RebuildCost:
         turns, rebuilt = self.conversation.turns, self.conversation.header.rebuilt
@@ -149,6 +153,8 @@ class Chat:
             history=history,
             continues=last.role == "assistant",
             date=conversation.header.date,
+            # Not every server takes template values, and a remote one has no tokenizer here.
+            template_values={"clear_thinking": False} if fresh.tokenizer else {},
             kv_folder=None if conversation.save_error else conversation.folder,
         )
         if earlier := _last_reply(path[:-1]):

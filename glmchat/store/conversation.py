@@ -168,10 +168,11 @@ class Conversation:
         try:
             self._write()
             self.save_error = None
-        except OSError as error:
+        except (OSError, GlmchatError) as error:
+            cause = f"{error.strerror}." if isinstance(error, OSError) else error
             self.save_error = (
-                f"The conversation cannot be saved in {self.folder.parent}: {error.strerror}. "
-                "It goes on in memory, and is saved as soon as that is mended."
+                f"The conversation cannot be saved in {self.folder.parent}: {cause} "
+                "It goes on in memory, and each message tries again to save all of it."
             )
 
     def _write(self) -> None:

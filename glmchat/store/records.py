@@ -84,7 +84,7 @@ def write_turn(folder: Path, turn: Turn) -> None:
 
 
 def read_header(folder: Path) -> Header:
-    record = _Record.read(folder / HEADER_FILE)
+    record = _Record.read(f"{folder}/{HEADER_FILE}")  # joining Paths would slow a listing
     version = record.count("version")
     if version > VERSION:
         raise NewerFormatError(
@@ -147,11 +147,11 @@ def _write(path: Path, values: dict[str, Any]) -> None:
 class _Record:
     """A JSON object whose fields are checked as they are taken."""
 
-    path: Path
+    path: str | Path
     values: dict[str, Any]
 
     @classmethod
-    def read(cls, path: Path) -> "_Record":
+    def read(cls, path: str | Path) -> "_Record":
         try:
             record = cls(path, json.loads(read_text(path, _MAX_BYTES)))
         except (ValueError, RecursionError) as error:

@@ -10,8 +10,9 @@ from glmchat.paths import data_dir
 from glmchat.store.library import Library
 from tests.engine.fake import scripted_engine
 
-PROMISED = """content reasoning finish_reason token_ids prompt_tokens cached_tokens completion_tokens
-prefill_s decode_s forwards drafted accepted vram_hits ram_hits disk_reads fetch_ms gpu_idle"""
+PROMISED = """content reasoning finish_reason token_ids prompt_tokens cached_tokens
+completion_tokens prefill_s decode_s forwards drafted accepted
+vram_hits ram_hits disk_reads fetch_ms gpu_idle"""
 
 
 @pytest.fixture(autouse=True)

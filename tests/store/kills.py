@@ -8,8 +8,8 @@ import signal
 import sys
 import threading
 from collections import Counter
+from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 
 from glmchat.engine import recording
 from glmchat.engine.chat import Chat
@@ -17,7 +17,7 @@ from glmchat.engine.prefixes import Prefixes
 from glmchat.options import ReplyOptions
 from glmchat.progress import ignore
 from glmchat.store.library import Library
-from tests.engine.fake import FakeContext, scripted_engine
+from tests.engine.fake import FakeContext, ScriptedModel, scripted_engine
 
 _SCRIPT = "Hm.</think>Yes"
 _SAVING_FILES = ("atomic.py", "conversation.py", "kvwriter.py", "locking.py", "prefixes.py")
@@ -25,8 +25,8 @@ _KILLS_A_CONVERSATION = 10
 
 
 def kill_often(folder, kills, seed=0):
-    """Gives how many kills struck in each file, and how many finished messages were checked."""
-    chance, places, checked = random.Random(seed), Counter(), 0
+    """Gives how many kills struck in each file, and how many messages and rows were checked."""
+    chance, places, checked = random.Random(seed), Counter(), Counter()
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload([__name__, "filelock", "pytest"])
     for kill in range(kills):
@@ -88,17 +88,18 @@ def _check(library, name, finished):
         turns = conversation.tree.turns
         assert [turns[int(number)].content for number, _ in finished] == [t for _, t in finished]
         sequences = [conversation.tree.token_ids(turn) for turn in turns.values() if turn.tokens]
-    _check_kv(library.folder, Path(conversation.folder), sequences)
-    return len(finished)
+    rows = sum(_check_kv(conversation.folder, tokens) for tokens in sequences)
+    return Counter(messages=len(finished), rows=rows)
 
 
-def _check_kv(root, folder, sequences):
-    """The fake's row is a hash of all tokens up to it."""
-    prefixes = Prefixes(root)
-    with scripted_engine(_SCRIPT) as (_, model):
-        for tokens in sequences:
-            restored, computed = FakeContext(model), FakeContext(model)
-            for token in tokens[: prefixes.follow(model, restored).restore(tokens, folder, ignore)]:
-                computed.add(token)
-            assert (restored.tokens, restored.rows) == (computed.tokens, computed.rows)
-    prefixes.close()
+def _check_kv(folder, tokens):
+    """The scripted model's row is a hash of all tokens up to it."""
+    model = ScriptedModel.__new__(ScriptedModel)  # only its class attributes are needed
+    model.contexts = []
+    restored, computed = FakeContext(model), FakeContext(model)
+    with closing(Prefixes(folder.parent)) as prefixes:
+        rows = prefixes.follow(model, restored).restore(tokens, folder, ignore)
+    for token in tokens[:rows]:
+        computed.add(token)
+    assert (restored.tokens, restored.rows) == (computed.tokens, computed.rows)
+    return rows

@@ -27,11 +27,21 @@ def library(tmp_path):
 
 
 @pytest.fixture
-def chat(library):
-    with scripted_engine(SCRIPT, prefixes=Prefixes(library.folder)) as (engine, _):
-        chat = Chat(library.open("a", create=True), engine, GREEDY)
-        yield chat
-        chat.close()
+def scripted(library):
+    with scripted_engine(SCRIPT, prefixes=Prefixes(library.folder)) as engine_and_model:
+        yield engine_and_model
+
+
+@pytest.fixture
+def model(scripted):
+    return scripted[1]
+
+
+@pytest.fixture
+def chat(library, scripted):
+    chat = Chat(library.open("a", create=True), scripted[0], GREEDY)
+    yield chat
+    chat.close()
 
 
 class Puppet:
@@ -143,6 +153,14 @@ def test_a_continued_reply_is_the_unbroken_one(chat):
     assert rest.prompt_tokens - rest.cached_tokens <= 2
 
 
+def test_a_reply_cut_inside_a_character_is_continued_with_the_whole_character(chat, model):
+    model.script = "</think>A 🦜!"
+    finish(chat.send("Hi", replace(GREEDY, max_tokens=5)))
+    assert contents(chat.conversation)[-1] == "A \ufffd"
+    finish(chat.continue_reply())
+    assert contents(chat.conversation)[-1] == "A 🦜!"
+
+
 def test_editing_and_regenerating_keep_the_old_version_and_compute_what_differs(chat):
     finish(chat.send("One"))
     finish(chat.send("A long second message, A"))
@@ -195,12 +213,13 @@ def test_a_conversation_keeps_its_system_prompt_and_date(library):
     assert (puppet.requests[0].options.system, puppet.requests[0].date) == ("Old", "2020-02-02")
 
 
-def test_a_changed_system_prompt_is_used_and_its_cost_is_explained(chat):
+def test_a_changed_system_prompt_is_used_and_its_cost_is_explained(chat, model):
     finish(chat.send("Hi"))
     chat.conversation.configure(system="Rhyme.")
     events = list(chat.send("Again"))
     started = next(event for event in events if isinstance(event, Started))
-    assert "Rhyme." in chat.responder._model.words.decode(started.prompt_ids)
+    prompt = model.words.decode(started.prompt_ids)
+    assert "Rhyme." in prompt and "Let me think." in prompt
     assert len(notices(events)) == 1 and "system prompt" in notices(events)[0]
     assert not notices(chat.send("More"))
 
@@ -215,9 +234,9 @@ def test_a_remote_reply_has_no_tokens_and_a_local_model_goes_on_from_its_text(ch
     assert "not on record" in notices(events)[0] and events[-1].content == "Hello there"
 
 
-def test_rebuilding_drops_old_reasoning_at_about_the_cost_it_names(chat):
+def test_rebuilding_drops_old_reasoning_at_about_the_cost_it_names(chat, model):
     def prompt_text(events):
-        return chat.responder._model.words.decode(events[0].prompt_ids)
+        return model.words.decode(events[0].prompt_ids)
 
     finish(chat.send("One"))
     assert prompt_text(list(chat.send("Two"))).count("Let me think.") == 1
@@ -233,9 +252,9 @@ def test_rebuilding_drops_old_reasoning_at_about_the_cost_it_names(chat):
 
 
 @pytest.mark.parametrize("limit", ["max_seq", "kv_room"])
-def test_a_message_that_does_not_fit_is_refused_plainly_and_blocks_no_later_one(chat, limit):
+def test_a_message_that_does_not_fit_is_refused_plainly_and_blocks_no_later_one(chat, model, limit):
     finish(chat.send("Hi"))
-    setattr(chat.responder._model, limit, 200)
+    setattr(model, limit, 200)
     with pytest.raises(ContextFullError):
         finish(chat.send("Too long. " * 50))
     assert finish(chat.send("Short")).finish_reason == "stop"

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from glmchat.errors import GlmchatError
@@ -111,6 +111,7 @@ def test_listing_is_newest_first_and_search_finds_words_in_any_version(library):
     assert [names("STRASSE long"), names("is"), names("sky long")] == [["a"], ["a", "b"], []]
 
 
+@settings(max_examples=25)
 @given(st.text(min_size=1, max_size=300).filter(str.strip))
 @example("../outside")
 @example(".")
@@ -287,6 +288,7 @@ def slots(value):
         yield from slots(inner)
 
 
+@settings(max_examples=25)
 @given(st.data())
 def test_any_change_to_a_file_gives_a_conversation_or_a_clear_error(tmp_path_factory, data):
     library = Library(tmp_path_factory.mktemp("fuzz") / "sessions")

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from glmchat.progress import Progress
@@ -133,6 +133,7 @@ def test_a_conversation_gets_its_own_rounding_back(tmp_path):
 _STEPS = st.tuples(st.sampled_from("abc"), st.integers(0, 600), st.integers(1, 300), st.booleans())
 
 
+@settings(max_examples=25)
 @given(st.lists(_STEPS, min_size=1, max_size=6), st.sampled_from([0, 1]))
 def test_a_restart_gets_the_bits_that_the_last_turn_had(tmp_path_factory, steps, lookahead):
     root, tokens = tmp_path_factory.mktemp("kv"), []

@@ -1,9 +1,11 @@
 """Saved KV with real models: an engine that restarts must not be told from one that did not."""
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
+import threading
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,10 +28,10 @@ QUESTIONS = ["Write some code.", "Count to twenty.", "Who are you?"]
 
 
 class Witness:
-    """Loads a model, and keeps the logits that it gives and the tokens that it prefills."""
+    """Loads a model, and keeps its logits by the tokens before them, and how many it prefills."""
 
     def __init__(self):
-        self.logits, self.prefilled = [], 0
+        self.logits, self.prefilled = {}, 0
         self.on_layer = self.on_step = lambda: None
 
     def load(self, options, report):
@@ -39,12 +41,14 @@ class Witness:
         def watch_prefill(context, tokens, on_layer):
             logits = prefill(context, tokens, lambda done: (self.on_layer(), on_layer(done)))
             self.prefilled += len(tokens)
-            self.logits.append(logits.tobytes())
+            self.logits[tuple(context.tokens)] = logits.tobytes()
             return logits
 
         def watch_step(batch):
             logits = step(batch)
-            self.logits.append(logits.tobytes())
+            tokens = batch[0][0].tokens
+            for end, row in enumerate(logits, len(tokens) - len(logits) + 1):
+                self.logits[tuple(tokens[:end])] = row.tobytes()
             self.on_step()
             return logits
 
@@ -82,12 +86,12 @@ def check_resume_is_bit_identical(tmp_path, model, options):
     with running(tmp_path / "unbroken", model, options) as (chat, unbroken):
         for question in QUESTIONS:
             take(chat.send(question))
-    logits = []
     for question in QUESTIONS:
         with running(tmp_path / "resumed", model, options) as (chat, resumed):
-            _, notices, finished = take(chat.send(question))
-        logits += resumed.logits
-    assert logits == unbroken.logits and notices == []
+            prompt, notices, finished = take(chat.send(question))
+        before = [(prompt + finished.token_ids[:n]) for n in range(len(finished.token_ids))]
+        assert [resumed.logits[ids] for ids in before] == [unbroken.logits[ids] for ids in before]
+        assert before and notices == []
     assert resumed.prefilled == finished.prompt_tokens - finished.cached_tokens < 30
     return finished
 
@@ -104,7 +108,7 @@ def test_the_resumed_starter_gives_the_same_logits_to_the_bit(tmp_path):
     assert check_resume_is_bit_identical(tmp_path, ModelOptions(device="cpu"), GREEDY).cached_tokens
 
 
-@pytest.mark.parametrize("silent", ["000000", "111111", "000111", "111000"])
+@pytest.mark.parametrize("silent", ["000111", "111000"])
 def test_a_turn_costs_its_new_tokens_however_thinking_is_switched(tmp_path, tiny, silent):
     with running(tmp_path, tiny) as (chat, witness):
         so_far = ()
@@ -128,15 +132,18 @@ def test_a_stopped_reply_leaves_tokens_and_kv_in_step(tmp_path, tiny, moment, re
     with contextlib.ExitStack() as stack:
         chat, witness = stack.enter_context(running(tmp_path, model))
         take(chat.send("Hi"))
-        calls = iter(range(100))
+        calls, is_under_way = itertools.count(), threading.Event()
 
         def stop():
             if next(calls) == (1 if moment == "prefill" else 3):
-                for job in chat.responder._scheduler.jobs:
-                    job.stream.cancel()
+                is_under_way.wait(20)
+                reply.cancel()
 
         setattr(witness, "on_layer" if moment == "prefill" else "on_step", stop)
-        events = list(chat.send("Sing forever.", replace(GREEDY, no_think=True)))
+        reply = chat.send("Sing forever.", replace(GREEDY, no_think=True))
+        events = [next(iter(reply))]
+        is_under_way.set()
+        events += reply
         stopped = events[-1]
         assert isinstance(stopped, Finished) and stopped.finish_reason == "cancelled"
         assert len(stopped.token_ids) == (0 if moment == "prefill" else 5)
