@@ -17,6 +17,8 @@ from glmchat.engine.tools import CallFormat, chosen_tools, json_rule
 from glmchat.errors import GlmchatError
 from glmchat.textfiles import read_text
 
+_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)")
+
 
 class Grammar:
     """Follows one answer, token by token."""
@@ -67,6 +69,7 @@ class GrammarCompiler:
             log_level=0,
             limits=LLParserLimits(verbose_errors=False),
         )
+        matcher.compute_bitmask()  # fails if no text at all fits
         if matcher.is_error():
             raise GlmchatError(_explain(matcher.get_error(), request))
         return Grammar(matcher)
@@ -118,7 +121,7 @@ def _read_schema(path: Path) -> dict[str, Any]:
 
 def _from_gbnf(text: str, label: str) -> str:
     try:
-        return gbnf_to_lark(text)
+        return gbnf_to_lark(_ESCAPE.sub(_respell, text))
     except Exception as error:  # the library raises nothing narrower
         problem = str(error)
         if missing := re.fullmatch("Rule '(.*)' not found", problem):
@@ -126,10 +129,22 @@ def _from_gbnf(text: str, label: str) -> str:
         raise GlmchatError(f"{label} is not valid GBNF: {problem}") from error
 
 
+def _respell(escape: re.Match[str]) -> str:
+    """llguidance's converter drops the leading zeros of a Unicode escape, which breaks it."""
+    if not (digits := escape[1] or escape[2]):
+        return escape[0]
+    code = int(digits, 16)
+    return f"\\x{code:02x}" if code < 0x80 else chr(code)
+
+
 def _explain(error: str, request: Request) -> str:
     """llguidance's positions are in the Lark that it was given, which the user has never seen."""
     options = request.options
-    problem = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", _first_line(error))
+    problem = re.sub(
+        r"^(at )?\d+\(\d+\): (failed to compile JSON schema: )?", "", _first_line(error)
+    )
+    if problem.startswith("NoExtension"):
+        problem = "no text fits it"
     if "coerce_one_of" in problem:
         problem = 'use anyOf for the overlapping alternatives of "oneOf"'
     path = options.json_schema or options.grammar

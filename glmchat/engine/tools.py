@@ -39,17 +39,13 @@ def call_format(request: Request, language: Language) -> CallFormat | None:
         return None
     if language.call_open is None or not language.template.can_list_tools:
         raise GlmchatError("This model cannot call tools. Send the request without them.")
-    functions = [tool.get("function", tool) for tool in request.tools]
-    if not all(isinstance(function.get("name"), str) for function in functions):
-        raise GlmchatError("Each tool needs a function with a name.")
-    schemas = {function["name"]: function.get("parameters") or {} for function in functions}
     kind = TaggedCalls if "<arg_key>" in language.vocabulary.controls else JsonCalls
-    return kind(language, language.call_open, schemas)
+    return kind(language, language.call_open, _schemas_by_name(request))
 
 
 def chosen_tools(request: Request) -> tuple[list[str], bool]:
     """The names that `tool_choice` allows, and whether one of them must be called."""
-    names = [tool.get("function", tool)["name"] for tool in request.tools]
+    names = list(_schemas_by_name(request))
     match request.tool_choice:
         case "none":
             return [], False
@@ -62,6 +58,17 @@ def chosen_tools(request: Request) -> tuple[list[str], bool]:
     raise GlmchatError(
         "tool_choice must be 'none' or 'auto', or, with tools, 'required' or one of those tools."
     )
+
+
+def _schemas_by_name(request: Request) -> dict[str, Schema]:
+    schemas = {}
+    for tool in request.tools:
+        match tool:
+            case {"function": {"name": str(name)} as function} | ({"name": str(name)} as function):
+                schemas[name] = function.get("parameters") or {}
+            case _:
+                raise GlmchatError("Each tool needs a function with a name.")
+    return schemas
 
 
 def write_calls_as_json(calls: Sequence[Mapping[str, Any]]) -> str:

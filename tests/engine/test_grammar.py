@@ -50,6 +50,12 @@ def test_a_continued_reply_resumes_its_grammar():
         assert run(engine, chat, continues=True, schema={"const": [1, 2]}).content == "2]"
 
 
+def test_unicode_escapes_work(tmp_path):
+    (tmp_path / "g").write_text(r'root ::= "\u00e9\u0022" [\u0449] "\U0001F99C\\u0041"')
+    with scripted_engine() as (engine, _):
+        assert run(engine, grammar=tmp_path / "g").content == 'é"щ🦜\\u0041'
+
+
 def test_a_grammar_saved_on_windows_works(tmp_path):
     (tmp_path / "g").write_bytes('# note\r\nroot ::= "é" b\r\nb ::= "!"\r\n'.encode("utf-16"))
     with scripted_engine() as (engine, _):
@@ -62,6 +68,7 @@ def test_a_grammar_saved_on_windows_works(tmp_path):
         ("grammar", 'root ::= a\na ::= "x"\nb = "y"', "line 3"),
         ("grammar", 'root ::= a\n# b\na ::= "b"\nc ::= a b', "'b' not found at line 4"),
         ("grammar", "root ::= a\n\na ::= [z-a]", "line 3"),
+        ("grammar", "root ::= root", "no text fits"),
         ("grammar", 'a ::= "x"', "No 'root' rule"),
         ("json_schema", '{\n"type": "object",\n}', "line 3"),
         ("json_schema", '{\n"type": "array",\n"uniqueItems": true}', "uniqueItems.* line 3"),
