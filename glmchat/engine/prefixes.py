@@ -165,11 +165,10 @@ class Trail:
             if is_damaged and not expected:
                 report(Notice("Damaged KV was discarded, and is computed again where needed."))
             return
+        tags = {segment.tag for segment in saved if segment.folder == self._folder}
         if is_damaged:
             cause = "Part of this conversation's saved KV was damaged"
-        elif (
-            any(s.folder == self._folder and s.tag != self._layout.tag for s in saved) and not held
-        ):
+        elif tags and self._layout.tag not in tags:
             cause = "This conversation's KV was saved with other weights or another precision"
         else:
             cause = "Part of this conversation has no saved KV (evicted, removed or interrupted)"
