@@ -51,7 +51,7 @@ def doctor(folder):
 def write_two_layers(folder):
     write_hollow(folder, PredictedWeights(OUTLINES["glm-5.2"] | TWO_LAYERS), shards=2)
     values = np.random.default_rng(0).normal(0, 0.02, 1 << 24).astype(bfloat16).view(np.uint8)
-    for name, tensor in Checkpoint(folder).tensors.items():
+    for tensor in Checkpoint(folder).tensors.values():
         if tensor.dtype == "BF16":
             with tensor.path.open("r+b") as file:
                 file.seek(tensor.offset)

@@ -1,5 +1,6 @@
 """Whether a model fits this machine, and how fast it would decode."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -114,8 +115,8 @@ def format_speed(tok_s: float) -> str:
 def dense_bytes_read(blueprint: Blueprint, plan: Plan) -> float:
     """Plain decode passes over the MTP layer, and reads one row of an untied embedding."""
     model, mtp = blueprint.model, f"model.layers.{blueprint.model.layers}."
-    values = {name: np.prod(shape) for name, shape in blueprint.census.tensors.items()}
+    values = {name: math.prod(shape) for name, shape in blueprint.census.tensors.items()}
     unread = sum(count for name, count in values.items() if name.startswith(mtp))
     if not model.is_head_tied:
         unread += model.vocabulary * model.hidden
-    return float(plan.footprint.dense_bytes * (1 - unread / sum(values.values())))
+    return plan.footprint.dense_bytes * (1 - unread / sum(values.values()))

@@ -1,13 +1,11 @@
 """Reads weights into memory of their own. Mapped shards would pile up in the resident set."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from glmchat.checkpoint.base import Extent, StoredMatrix
 from glmchat.errors import GlmchatError
 from glmchat.kernels.formats import HostMatrix
-from glmchat.kernels.quantize import empty_bytes
+from glmchat.kernels.quantize import empty_bytes, row_parts
 
 
 def read_extent(extent: Extent) -> np.ndarray:
@@ -32,11 +30,7 @@ def read_stored(stored: StoredMatrix) -> HostMatrix:
 
 
 def stored_rows(stored: StoredMatrix, start: int, stop: int) -> StoredMatrix:
-    """Narrow a matrix to some of its rows. `start` is a multiple of `block_rows`."""
-    before = replace(stored.encoding, rows=start).part_bytes
-    encoding = replace(stored.encoding, rows=min(stop, stored.encoding.rows) - start)
-    skips = (*before[:2], 0)  # the overall scale belongs to every row
-    pieces = zip(stored.extents, skips, encoding.part_bytes, strict=True)
-    return StoredMatrix(
-        encoding, tuple(Extent(part.path, part.offset + skip, size) for part, skip, size in pieces)
-    )
+    encoding, ranges = row_parts(stored.encoding, start, stop)
+    pieces = zip(stored.extents, ranges, strict=True)
+    extents = (Extent(part.path, part.offset + skip, size) for part, (skip, size) in pieces)
+    return StoredMatrix(encoding, tuple(extents))

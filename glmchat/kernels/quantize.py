@@ -48,7 +48,7 @@ def quantize(weights: HostMatrix, format: Format) -> HostMatrix:
             words = slab.parts[0].view(np.uint16)
         else:
             words = (slab.parts[0] if is_direct else decode(slab)).view(np.uint32)
-        words = np.require(words, requirements="CA").reshape(-1, target.group)
+        words = np.require(words, requirements=["C", "A"]).reshape(-1, target.group)
         codes = out.parts[0].reshape(len(words), -1)
         scales = out.parts[1] if format is Format.MXFP4 else out.parts[1].view(np.float32)
         rounding.ROUNDERS[format](words, codes, scales)
@@ -83,9 +83,17 @@ def row_slabs(encoding: Encoding, values: int) -> list[tuple[int, int]]:
     return [(row, min(row + step, encoding.rows)) for row in range(0, encoding.rows, step)]
 
 
+def row_parts(whole: Encoding, start: int, stop: int) -> tuple[Encoding, list[tuple[int, int]]]:
+    """Return the encoding of some rows, and their offset and size within each part.
+
+    `start` is a multiple of `block_rows`.
+    """
+    encoding = replace(whole, rows=min(stop, whole.rows) - start)
+    skips = (*replace(whole, rows=start).part_bytes[:2], 0)  # all rows share the overall scale
+    return encoding, list(zip(skips, encoding.part_bytes, strict=True))
+
+
 def matrix_rows(weights: HostMatrix, start: int, stop: int) -> HostMatrix:
-    """View some rows. `start` is a multiple of `block_rows`."""
-    encoding = replace(weights.encoding, rows=min(stop, weights.encoding.rows) - start)
-    skips = (*replace(encoding, rows=start).part_bytes[:2], 0)  # all rows share the overall scale
-    pieces = zip(weights.parts, skips, encoding.part_bytes, strict=True)
-    return HostMatrix(encoding, tuple(part[skip : skip + size] for part, skip, size in pieces))
+    encoding, ranges = row_parts(weights.encoding, start, stop)
+    pieces = zip(weights.parts, ranges, strict=True)
+    return HostMatrix(encoding, tuple(part[skip : skip + size] for part, (skip, size) in pieces))

@@ -89,7 +89,7 @@ def _e2m1_level(size: np.float32) -> np.float32:
 
 
 @native(inline="always")
-def _e2m1_code(value: np.float32) -> int:
+def _e2m1_code(value: np.float32) -> np.integer:
     level = _e2m1_level(abs(value))
     code = min(level * _F(2), level + _F(2), _F(7))
     return np.int32(code) | (8 if value < 0 else 0)
@@ -101,7 +101,7 @@ def _to_mxfp4(words: np.ndarray, codes: np.ndarray, scales: np.ndarray) -> None:
     bits = np.empty(words.shape[1], np.uint32)
     values = bits.view(_F)
     for group in range(len(words)):
-        exponent = np.int32(_F(_widen(words, group, bits)).view(np.uint32) >> 23)
+        exponent = int(_F(_widen(words, group, bits)).view(np.uint32)) >> 23
         usual = max(exponent - 2, 2)
         least_error, best_inverse, best = _F(np.inf), _F(0), 255  # 255 is NaN
         for biased in range(usual - 1, usual + 2):

@@ -7,18 +7,9 @@ import pytest
 from glmchat.checkpoint.folder import Checkpoint
 from glmchat.checkpoint.shards import INDEX_FILE
 from glmchat.errors import GlmchatError
+from tests.checkpoint.damage import flip_byte, shards_of
 from tests.fixtures.releases import write_release
 from tests.fixtures.shards import write_shard
-
-
-def shards_of(folder):
-    return sorted(folder.glob("*.safetensors"))
-
-
-def flip_byte(path, offset):
-    data = bytearray(path.read_bytes())
-    data[offset] ^= 1
-    path.write_bytes(data)
 
 
 @pytest.mark.parametrize("has_index", [True, False])

@@ -16,7 +16,7 @@ from glmchat.checkpoint.prepare import prepare
 from glmchat.errors import GlmchatError
 from glmchat.models.families import describe
 from glmchat.progress import Notice, ignore
-from tests.checkpoint.test_folder import flip_byte, shards_of
+from tests.checkpoint.damage import flip_byte, shards_of
 from tests.fixtures.random_models import random_model
 from tests.fixtures.releases import encode_release, write_release
 

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -168,3 +169,23 @@ def test_listing_presets_imports_nothing_heavy():
         "print({'numba', 'httpx2', 'huggingface_hub.file_download'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_a_xet_download_counts_each_byte_once():
+    from huggingface_hub.utils._xet_progress_reporting import XetDownloadProgressReporter
+
+    from glmchat.checkpoint.hub import _counter
+
+    counts = []
+    options = {"reconstruction_desc": "", "log_level": 0, "tqdm_class": _counter(counts.append)}
+    with XetDownloadProgressReporter(**options) as reporter:
+        for done in (10, 30):
+            state = SimpleNamespace(
+                total_bytes=30,
+                total_bytes_completed=done,
+                total_transfer_bytes_completed=done,
+                total_bytes_completion_rate=1.0,
+                total_transfer_bytes_completion_rate=1.0,
+            )
+            reporter.update_progress(state)
+    assert counts == [10, 30]
