@@ -1,7 +1,4 @@
-"""One layer of GLM-5.2's real width at twice its index_topk, against transformers on the same GPU.
-
-On the CPU the layer is a narrow one, which keeps the test itself in working order.
-"""
+"""One layer of GLM-5.2's real width, against transformers on the same device."""
 
 import numpy as np
 import pytest
@@ -20,9 +17,6 @@ ONE_LAYER = {
     "indexer_types": ["full"],
     "n_routed_experts": 12,  # of 256, which would be 19 GB
     "num_experts_per_tok": 8,
-    "index_topk": 600,
-}
-FULL_WIDTH = {
     "hidden_size": 6144,
     "moe_intermediate_size": 2048,
     "num_attention_heads": 64,
@@ -33,8 +27,8 @@ FULL_WIDTH = {
     "qk_rope_head_dim": 64,
     "v_head_dim": 256,
     "index_head_dim": 128,
-    "index_topk": 2048,
 }
+INDEX_TOPK = {"cuda": 2048, "cpu": 64}  # the test runs on twice as many tokens
 
 
 def is_clear_cut(scores, kept):
@@ -48,7 +42,7 @@ def test_one_layer_matches_transformers(load, device, tmp_path):
 
     from tests.oracle import tracing
 
-    config = random_config("glm_moe_dsa", **ONE_LAYER | (FULL_WIDTH if device == "cuda" else {}))
+    config = random_config("glm_moe_dsa", **ONE_LAYER, index_topk=INDEX_TOPK[device])
     folder, tokens = write_model(tmp_path, config), random_tokens(2 * config["index_topk"])
     trace = tracing.trace(tracing.load(folder).to(device), tokens)
     torch.cuda.empty_cache()
