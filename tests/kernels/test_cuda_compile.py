@@ -11,7 +11,8 @@ import glmchat.kernels.cuda
 from glmchat.errors import GlmchatError
 from glmchat.kernels.formats import FLOAT_DTYPES, Format
 
-# The instances that GLM-5.2 and the starter use, give or take.
+FOLDER = Path(glmchat.kernels.cuda.__file__).parent
+# One or two instances of each kernel, mostly those that GLM-5.2 uses.
 KERNELS = [
     "apply_gate<Bf16>",
     "attention_float<576, 512, float>",
@@ -53,7 +54,7 @@ def assert_compiled(compiler, kernels, capability):
 
 
 def test_the_list_names_every_kernel():
-    files = Path(glmchat.kernels.cuda.__file__).parent.glob("*.cu")
+    files = FOLDER.glob("*.cu")
     pattern = r"__global__ void\s+(?:__launch_bounds__\(.*\)\s+)?(\w+)\("
     defined = {name for file in files for name in re.findall(pattern, file.read_text())}
     assert defined == {kernel.partition("<")[0] for kernel in KERNELS}
@@ -96,3 +97,14 @@ def test_an_unwritable_cache_is_no_failure(compiler, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
     assert "combine" in compiler.cached_kernel("combine", 80).symbol
+
+
+@pytest.mark.nvrtc
+def test_the_installed_cupy_has_every_name_that_we_use():
+    import cupy.cuda
+
+    text = "".join(file.read_text() for file in FOLDER.glob("*.py"))
+    used = set(re.findall(r"\b(cupy\.cuda|driver|runtime|nvrtc)\.(\w+)", text))
+    assert len(used) > 20
+    for module, name in used:
+        assert hasattr(getattr(cupy.cuda, module, cupy.cuda), name), f"{module}.{name}"
