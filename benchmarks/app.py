@@ -114,9 +114,7 @@ def keys() -> None:
             terminal.type(key)
             times.append(1e3 * terminal.wait_for(key))
     terminal.wait_for("Writing")
-    print(
-        f"{len(times)} keys to screen: median {statistics.median(times):.0f} ms, worst {max(times):.0f} ms"
-    )
+    print(f"{len(times)} keys: median {statistics.median(times):.0f} ms, worst {max(times):.0f} ms")
     print(f"quitting during the reply: {terminal.quit():.2f} s")
 
 

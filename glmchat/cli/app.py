@@ -8,7 +8,14 @@ import typer
 
 from glmchat.cli.flags import Flags
 from glmchat.errors import GlmchatError
-from glmchat.options import AppOptions, ClientOptions, ModelOptions, ReplyOptions, ServerOptions
+from glmchat.options import (
+    AppOptions,
+    ClientOptions,
+    ModelOptions,
+    ReplyOptions,
+    ServerOptions,
+    names_in,
+)
 
 
 def run(
@@ -31,6 +38,8 @@ def run(
     """
     if resume and session is not None:
         raise GlmchatError("--resume and --session each name a conversation. Give one of them.")
+    if "port" not in flags and flags.keys() & names_in(ServerOptions):
+        raise GlmchatError("The app serves only with --port. Add that, or use `glmchat serve`.")
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise GlmchatError("The chat needs a terminal. In a script or a pipe, use `glmchat ask`.")
 

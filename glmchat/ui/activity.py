@@ -64,7 +64,7 @@ class Activity(Canvas):
 
     def draw(self, width: int, height: int) -> list[Line]:
         inks = self.inks
-        hint = (span(f" {self._hint}", inks.muted),)
+        hint: Line = (span(f" {self._hint}", inks.muted),)
         if not self._tasks:
             return [spread((), hint, width)]
         task = self._tasks[0]

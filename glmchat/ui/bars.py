@@ -10,18 +10,20 @@ _LABELS = {"sidebar": "chats"}
 
 
 class TitleBar(Canvas):
-    heading = ""
-    model = ""
-    details = ""
+    _texts = ("", "", "", "")
 
-    def show(self, heading: str, model: str, details: str) -> None:
-        self.heading, self.model, self.details = heading, model, details
+    def show(self, title: str, warning: str, model: str, details: str) -> None:
+        self._texts = title, warning, model, details
         self.redraw()
 
     def draw(self, width: int, height: int) -> list[Line]:
-        inks = self.inks
-        left = (span(" glmchat  ", BOLD + inks.accent), button(self.heading, BOLD, "rename"))
-        right = (button(f"  {self.model}", BOLD, "model"), span(f"{self.details} ", inks.muted))
+        inks, (title, warning, model, details) = self.inks, self._texts
+        left = (
+            span(" glmchat  ", BOLD + inks.accent),
+            *[span(f"{warning}  ", BOLD + inks.warning)] * bool(warning),
+            button(title, BOLD, "rename"),
+        )
+        right = (button(f"  {model}", BOLD, "model"), span(f"{details} ", inks.muted))
         return [spread(left, fit(right, min(width_of(right), width * 2 // 3)), width)]
 
 

@@ -26,7 +26,7 @@ def chat_unseen(
 ) -> str:
     """Send one message through the app, wait for the reply, and give the last screen as SVG."""
 
-    async def drive(pilot: Pilot[None]) -> None:
+    async def drive(_: Pilot[object]) -> None:
         while not app.main.models.responder:
             await asyncio.sleep(0.05)
         await app.main.messages.send(message)

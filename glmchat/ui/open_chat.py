@@ -73,6 +73,11 @@ class OpenChat:
         else:
             self.answer(self.chat.continue_reply, first=partial(self._add, text))
 
+    def resend(self, turn: Turn, text: str) -> None:
+        """Send a new version of one of the user's messages."""
+        add = partial(self.conversation.add, "user", turn.parent, content=text)
+        self.answer(self.chat.continue_reply, first=add)
+
     def answer(
         self, ask: Callable[[], Recording], first: Callable[[], object] | None = None
     ) -> None:

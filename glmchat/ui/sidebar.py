@@ -52,7 +52,7 @@ class ChatList(Canvas, can_focus=True):
 
     def action_open(self, then: str = "") -> None:
         if self.summaries:
-            self.post_message(Wanted("open", self.summaries[self._at].name, then=then))
+            self.screen.post_message(Wanted("open", self.summaries[self._at].name, then=then))
 
     def action_delete(self) -> None:
         if self.summaries:

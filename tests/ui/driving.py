@@ -27,8 +27,12 @@ class User:
     async def press(self, *keys):
         """Pilot.press waits for the process to be idle, which a running engine never is."""
         for key in keys:
+            await self.burst(key)
+
+    async def burst(self, *keys):
+        for key in keys:
             self.app.post_message(events.Key(key, key if len(key) == 1 else None))
-            await self.settle()
+        await self.settle()
 
     async def paste(self, text):
         self.app.post_message(events.Paste(text))

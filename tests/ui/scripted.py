@@ -1,6 +1,7 @@
 """A Responder that plays back what it is given, with figures that never vary."""
 
 import re
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -131,3 +132,25 @@ def observations(responder, count=40):
         )
         experts = ExpertMap(tiers.astype(np.uint8), picks)
         yield Observed(responder, Sample(totals.step_s, telemetry), experts, advice)
+
+
+class Loads:
+    def __init__(self):
+        self.outcomes, self.options = [Scripted()], []  # responders, or errors to raise
+        self.is_on_disk = True
+        self.gate = threading.Event()  # clear it to hold a load
+        self.gate.set()
+
+    def open(self, model, client, report, slots, remote_model):
+        outcome = self.outcomes[min(len(self.options), len(self.outcomes) - 1)]
+        self.report = report
+        self.options.append(model)
+        self.gate.wait()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def forecast(self, options, held):
+        if options.model == "glm-5.2":
+            return False, "It needs 408 GiB of disk, and 90.0 GiB is free."
+        return True, "about 40 tok/s, limited by memory"

@@ -92,7 +92,7 @@ class Suggestions(Canvas):
     def draw(self, width: int, height: int) -> list[Line]:
         inks, first = self.inks, max(self._at - height + 2, 0)
         keys = f" {self._at + 1} of {len(self._offered)} · Tab completes"
-        lines = [(span("─" * (width - len(keys)), inks.faint), span(keys, inks.muted))]
+        lines: list[Line] = [(span("─" * (width - len(keys)), inks.faint), span(keys, inks.muted))]
         for each in self._offered[first : first + height - 1]:
             left = (span(f" {each.label:<17}", BOLD), span(each.summary, inks.muted))
             line = spread(left, [span(f" {each.key} ", inks.muted)], width)

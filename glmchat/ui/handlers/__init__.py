@@ -2,9 +2,8 @@
 
 from typing import TYPE_CHECKING, TypeVar
 
-from textual.screen import Screen
-
 from glmchat.textfiles import harmless
+from glmchat.ui.screens.dialogs import Dialog
 
 if TYPE_CHECKING:
     from glmchat.ui.screens.chat import ChatScreen
@@ -16,7 +15,7 @@ class Handler:
     def __init__(self, screen: "ChatScreen") -> None:
         self.screen, self.launch = screen, screen.launch
 
-    async def ask(self, dialog: Screen[T]) -> T:
+    async def ask(self, dialog: Dialog[T]) -> T | None:
         return await self.screen.app.push_screen_wait(dialog)
 
     def tell(self, text: str) -> None:

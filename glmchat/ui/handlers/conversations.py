@@ -114,6 +114,7 @@ class Conversations(Handler):
             return
         if chat := self.open.pop(name, None):
             chat.queued.clear()
+            chat.stop()
             await off_thread(chat.close)
             if chat is self.current:
                 self._show(self._wrap(self._library.new()))

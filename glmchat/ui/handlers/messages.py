@@ -24,7 +24,7 @@ class Messages(Handler):
             await screen.conversations.take_for_writing()
             chat = screen.current
             if edited:
-                chat.answer(partial(chat.chat.edit, edited, text))
+                chat.resend(edited, text)
                 self.give_up_editing()
             else:
                 chat.send(text)

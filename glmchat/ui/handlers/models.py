@@ -126,10 +126,10 @@ class Models(Handler):
             await self._switch(name)
 
     async def _switch(self, name: str) -> None:
-        preset = find_preset(name)
-        if preset and preset.download_bytes > _ASK_BEFORE_BYTES and not is_on_disk(name):
-            size = format_size(preset.download_bytes)
-            question = f"{preset.label} is a download of {size} from {preset.repo}. Start it?"
+        """A name that leads nowhere is refused while the loaded model is still there."""
+        missing = await off_thread(lambda: _bytes_to_download(name, self.launch.model.exact))
+        if missing > _ASK_BEFORE_BYTES:
+            question = f"{name} needs a download of {format_size(missing)}. Start it?"
             if not await self.ask(Confirm("Download", question, "download")):
                 return
         self.launch.model = replace(self.launch.model, model=name)
@@ -176,7 +176,7 @@ class Models(Handler):
         screen, self.responder = self.screen, responder
         if self._watcher:
             self._watcher.stop()
-        self._watcher = responder and Watcher(responder, screen.post_message)
+        self._watcher = Watcher(responder, screen.post_message) if responder else None
         screen.seen.reset(responder.info if responder else None)
         screen.panels.redraw()
         screen.ticker.redraw()
@@ -199,6 +199,15 @@ class Models(Handler):
         defaults = Request(kv_folder=self.screen.library.requests_folder())
         key = self.launch.client.api_key
         return BackgroundServer(lambda: self.responder, self.launch.server, key, defaults)
+
+
+def _bytes_to_download(model: str, as_stored: bool) -> int:
+    from glmchat.checkpoint.survey import survey
+    from glmchat.models.families import describe
+
+    found = survey(model, as_stored)
+    describe(found.source.config)
+    return found.download_bytes
 
 
 def _of(group: type, values: dict[str, Any]) -> dict[str, Any]:

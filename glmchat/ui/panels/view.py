@@ -26,7 +26,7 @@ class Observations:
 
     def add(self, observed: Observed) -> None:
         self.readings.add(observed.sample)
-        self.picture = observed.experts and ExpertPicture(observed.experts, self._experts)
+        self.picture = ExpertPicture(observed.experts, self._experts) if observed.experts else None
         self._experts, self.advice = observed.experts, observed.advice
 
 
@@ -53,8 +53,10 @@ class MapPanel(Instrument):
         return [*lines, *[()] * (len(lines) + len(advice) < height), *advice]
 
     def _nothing(self, width: int) -> list[Line]:
-        is_remote = self.seen.info is not None and self.seen.info.device == "remote"
-        why = "This server does not report its engine." if is_remote else "No model is loaded yet."
+        if self.seen.info is None:
+            why = "The engine's figures show here once a model is loaded."
+        else:
+            why = "This engine reports no figures."
         return [(), *paragraph(why, width, self.inks.muted)]
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from time import thread_time
 
 from textual import events
 from textual.app import ComposeResult
@@ -27,6 +28,7 @@ from glmchat.ui.sidebar import Sidebar, title_of
 from glmchat.ui.transcript.view import Transcript
 
 _FRAME_S = 0.1  # between redraws of a reply
+_FRAME_SHARE = 0.04  # of the time; a costly block, such as a long table, is redrawn less often
 _LONG_REPLY_S = 15
 _BROWSING_KEYS = "↑↓ choose · c copy · y code · e edit · r redo · b branch · ←→ version · Esc"
 
@@ -59,7 +61,7 @@ class ChatScreen(Screen[None]):
         self.models, self.switches = Models(self), Switches(self)
         self.conversations, self.messages = Conversations(self), Messages(self)
         self._one_at_a_time = asyncio.Lock()
-        self._is_frame_due = False
+        self._is_frame_due, self._frame_s = False, _FRAME_S
 
     @property
     def current(self) -> OpenChat:
@@ -97,13 +99,17 @@ class ChatScreen(Screen[None]):
                     self.notify(explain(error), severity="error", markup=False, timeout=8)
                 self.show_state()
 
-        self.run_worker(run)
+        self.run_worker(run())
+
+    def method_for(self, action: str) -> Callable[[Wanted], Awaitable[None] | None]:
+        handlers, name = (
+            (self.messages, self.conversations, self.switches, self.models),
+            f"do_{action}",
+        )
+        return next(getattr(handler, name) for handler in handlers if hasattr(handler, name))
 
     def on_wanted(self, wanted: Wanted) -> None:
-        handlers = (self.messages, self.conversations, self.switches, self.models)
-        name = f"do_{wanted.name}"
-        do = next(getattr(handler, name) for handler in handlers if hasattr(handler, name))
-        self.perform(lambda: do(wanted))
+        self.perform(lambda: self.method_for(wanted.name)(wanted))
 
     def action_do(self, name: str) -> None:
         self.on_wanted(Wanted(name))
@@ -113,7 +119,7 @@ class ChatScreen(Screen[None]):
         if not self.composer.has_focus:
             self.composer.focus()
         elif not (self.composer.dismiss_suggestions() or self.messages.give_up_editing()):
-            self.action_do("stop")
+            self.current.stop()
 
     def action_turn_page(self, direction: int) -> None:
         if self.sidebar.has_focus_within:
@@ -142,19 +148,19 @@ class ChatScreen(Screen[None]):
         self.show_state()
 
     def chat_changed(self, chat: OpenChat, change: Change) -> None:
-        if not self.is_running:
+        if not self.is_running or chat not in self.conversations.open.values():
             return
         if change == "text":
             if chat is self.current and not self._is_frame_due:
                 self._is_frame_due = True
-                self.set_timer(_FRAME_S, self._draw_frame)
+                self.set_timer(self._frame_s, self._draw_frame)
             return
         was_long = change == "finished" and chat.seconds_taken > _LONG_REPLY_S
         if was_long and self.launch.look.bell == "on":
             self.app.bell()
+        self.sidebar.mark(chat.conversation, is_current=chat is self.current)
         if change != "blocks":
             self.conversations.after_reply(chat, is_finished=change == "finished")
-        self.sidebar.mark(chat.conversation, is_current=chat is self.current)
         self.models.look_now()
         if chat is self.current:
             self.transcript.update(chat.blocks())
@@ -162,14 +168,17 @@ class ChatScreen(Screen[None]):
 
     def _draw_frame(self) -> None:
         self._is_frame_due = False
+        began = thread_time()
         self.current.catch_up()
         self.transcript.redraw()
+        self._frame_s = min(max((thread_time() - began) / _FRAME_SHARE, _FRAME_S), 5 * _FRAME_S)
 
     def show_state(self) -> None:
         current = self.current
         title = title_of(current.conversation.title) or "New conversation"
-        suffix = "" if current.conversation.is_writable else " (read-only)"
-        self._title_bar.show(title + suffix, *self.models.description)
+        warning = "not saved" if current.conversation.save_error else ""
+        warning = warning if current.conversation.is_writable else "read-only"
+        self._title_bar.show(title, warning, *self.models.description)
         self._key_bar.show(self.switches.states)
         tasks = [task for task in (self.models.task, current.task) if task]
         hint = "Esc stops" if current.task else ""

@@ -76,10 +76,14 @@ class ModelScreen(Dialog[str]):
 
 def _outlook(options: ModelOptions, held: tuple[int, int]) -> Content:
     try:
-        from glmchat.bench.forecast import forecast
-
-        expected = forecast(options, held=held)
+        fits, summary = _forecast(options, held)
     except Exception as error:
-        return plain(explain(error), "$error")
-    mark, style = ("✓", "$success") if expected.fits else ("✗", "$error")
-    return plain(f"{mark} {expected.summary}", style)
+        fits, summary = False, explain(error)
+    return plain(f"✓ Fits: {summary}", "$success") if fits else plain(f"✗ {summary}", "$error")
+
+
+def _forecast(options: ModelOptions, held: tuple[int, int]) -> tuple[bool, str]:
+    from glmchat.bench.forecast import forecast
+
+    expected = forecast(options, held)
+    return expected.fits, expected.summary

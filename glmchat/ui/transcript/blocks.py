@@ -138,8 +138,11 @@ class ReplyBlock(MessageBlock):
         head = (button(f"{'▾' if self.is_unfolded else '▸'} {title}{size}", inks.muted, "fold"),)
         if not (self.is_unfolded or is_thinking):
             return [head]
-        lines = self._page("reasoning", self._reasoning, width - 2, inks)
-        shown = lines if self.is_unfolded else [line for line in lines if line][-_GLIMPSE_ROWS:]
+        if self.is_unfolded:
+            shown = self._page("reasoning", self._reasoning, width - 2, inks)
+        else:
+            rows = [row for row in self._reasoning.rsplit("\n", 3 * _GLIMPSE_ROWS) if row.strip()]
+            shown = paragraph("\n".join(rows[-_GLIMPSE_ROWS:]), width - 2)[-_GLIMPSE_ROWS:]
         rule, ink = span("│ ", inks.faint), inks.muted + ITALIC
         return [head, *((rule, *Segment.apply_style(line, ink)) for line in shown)]
 

@@ -93,7 +93,9 @@ def _list(node: SyntaxTreeNode, width: int, inks: Inks, is_growing: bool) -> lis
     first = int(node.attrs.get("start", 1))
     digits = len(str(first + len(node.children) - 1))
     is_loose = any(
-        part.type == "paragraph" and not part.hidden for item in node for part in item.children
+        part.type == "paragraph" and not part.hidden
+        for item in node.children
+        for part in item.children
     )
     for number, item in enumerate(node.children, first):
         mark = f"{number:>{digits}}. " if node.type == "ordered_list" else "• "
@@ -104,7 +106,7 @@ def _list(node: SyntaxTreeNode, width: int, inks: Inks, is_growing: bool) -> lis
     return lines
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=1024)
 def _prose(source: str, width: int, inks: Inks, style: Style) -> list[Line]:
     return wrap(_inline(source, inks, style), width)
 

@@ -89,6 +89,8 @@ class Transcript(Canvas, can_focus=True):
         self._places = self._places_in_view(height)
         selection = self.text_selection
         lines = [self._row(place, selection) for place in self._places]
+        if not any(isinstance(block, MessageBlock) for block in self.blocks):
+            return lines + welcome(width, height - len(lines), self.inks)
         if self._top is None:
             return lines
         return self._with_position(lines, width, height)
@@ -199,6 +201,5 @@ class Transcript(Canvas, can_focus=True):
         event.prevent_default()
         if (wanted := event.style.meta.get("action")) and event.y < len(self._places):
             block = self.blocks[self._places[event.y][0]]
-            self.post_message(
-                Wanted(*wanted, block.turn.id if isinstance(block, MessageBlock) else None)
-            )
+            turn = block.turn.id if isinstance(block, MessageBlock) else None
+            self.post_message(Wanted(wanted[0], wanted[1], turn))

@@ -23,4 +23,6 @@ def welcome(width: int, height: int, inks: Inks) -> list[Line]:
     for name, hint in _HINTS.items():
         way = key_label(ACTIONS[name].key) or f"/{name}"
         lines.append(fit((button(way.ljust(9), BOLD, name), span(hint, inks.muted)), 32))
+    if len(lines) > height:
+        return []
     return [*[()] * ((height - len(lines)) // 2), *(centred(line, width) for line in lines)]

@@ -1,0 +1,120 @@
+import json
+import subprocess
+import sys
+import urllib.request
+
+import pytest
+
+from glmchat import settings
+from glmchat.cli import main
+from glmchat.errors import GlmchatError
+from glmchat.options import ClientOptions, ServerOptions
+from glmchat.store.library import Library
+from glmchat.ui.background import off_thread
+from tests.ui.driving import using
+from tests.ui.scripted import Scripted
+from tests.ui.test_real_engine import TINY_GLM
+
+
+async def test_a_message_sent_while_the_model_loads_is_saved_and_then_answered(loads):
+    loads.gate.clear()
+    async with using() as user:
+        await user.enter("Early")
+        await user.until(Library().latest)
+        assert "loading" in user.screen
+        loads.gate.set()
+        await user.sees("Hello.")
+
+
+async def test_switching_closes_the_old_model_and_is_remembered(loads):
+    loads.outcomes = old, new = Scripted("Old"), Scripted("New")
+    async with using() as user:
+        await user.ask("Hi")
+        await user.enter("/model /no/such/folder")
+        await user.sees("There is no model")
+        assert not old.is_closed
+        await user.press("f9", "tab")
+        await user.enter(TINY_GLM)
+        await user.until(lambda: settings.resolve(["model"], {}) == {"model": TINY_GLM})
+        await user.ask("Hi")
+        assert (user.turns[-1], old.is_closed, new.is_closed) == ("New", True, False)
+
+
+async def test_a_large_download_is_confirmed_first(loads, monkeypatch):
+    monkeypatch.setattr("glmchat.ui.handlers.models._bytes_to_download", lambda *_: 400 << 30)
+    async with using(Scripted()) as user:
+        await user.enter("/model glm-5.2")
+        await user.sees("400 GiB")
+        await user.press("enter")
+        await user.ask("Hi")
+        assert not loads.options
+
+
+async def test_a_model_that_fails_to_load_leaves_the_app_usable(loads):
+    loads.outcomes = [GlmchatError("Too little memory."), Scripted()]
+    async with using() as user:
+        await user.sees("Too little memory.")
+        await user.enter("Hi")
+        await user.sees("─ Models")
+        await user.press("enter")
+        await user.sees("Hello.")
+
+
+async def test_settings_are_checked_applied_and_kept(loads):
+    async with using() as user:
+        await user.enter("/settings")
+        await user.sees("Randomness")
+        await user.enter("hot")
+        await user.sees("temperature must be")
+        await user.press("ctrl+u")
+        await user.paste("0.2")
+        await user.press(*["up"] * 4)
+        await user.enter("4G")
+        await user.sees("settings are saved")
+        await user.ask("Hi")
+        await user.enter("/theme")
+        await user.until(lambda: settings.resolve(["theme"], {}))
+    kept = settings.resolve(["temperature", "ram", "top_p", "theme"], {})
+    assert kept == {"temperature": 0.2, "ram": 4 << 30, "theme": "light"}
+    assert loads.options[-1].ram == 4 << 30
+    assert loads.outcomes[0].requests[0].options.temperature == 0.2
+
+
+async def test_a_model_that_cannot_think_says_so():
+    async with using(Scripted(thinking="never")) as user:
+        await user.press("f4")
+        await user.sees("does not think")
+        assert "think n/a" in user.screen
+
+
+async def test_the_app_serves_its_model_and_another_connects_to_it():
+    from tests.engine.fake import scripted_engine
+
+    with scripted_engine("Hm.</think>From afar") as (engine, _):
+        async with using(engine, (140, 40), server=ServerOptions(port=0)) as host:
+            await host.sees("serving http://127.0.0.1")
+            url = host.screen.split("serving ")[1].split()[0]
+            with await off_thread(lambda: urllib.request.urlopen(f"{url}/models")) as answer:
+                assert json.load(answer)["data"][0]["id"] == "scripted"
+            async with using(size=(140, 40), client=ClientOptions(connect=url)) as guest:
+                await guest.ask("Hi")
+                for text in ("From afar", "remote", "75% of picks"):
+                    await guest.sees(text)
+            await host.sees("75% of picks")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cure"),
+    [([], "glmchat ask"), (["--resume", "--session", "a"], "one of"), (["--slots", "2"], "--port")],
+)
+def test_a_mistaken_start_is_explained(arguments, cure, capsys):
+    with pytest.raises(SystemExit) as exit:
+        main(arguments)
+    assert exit.value.code == 1
+    assert cure in capsys.readouterr().err
+
+
+def test_the_first_screen_needs_no_engine():
+    heavy = {"numba", "tokenizers", "huggingface_hub", "fastapi", "glmchat.engine.thread"}
+    script = f"import sys, glmchat.ui.app; print(sys.modules.keys() & {heavy})"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

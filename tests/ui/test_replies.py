@@ -1,0 +1,121 @@
+import errno
+import time
+
+import pytest
+
+from glmchat.errors import ContextFullError
+from glmchat.store import records
+from glmchat.store.library import Library
+from tests.ui.driving import using
+from tests.ui.scripted import Scripted
+
+
+def saved():
+    return [turn.content for turn in Library().read(Library().latest()).turns]
+
+
+async def test_messages_typed_during_a_reply_are_sent_in_order():
+    engine = Scripted("A", "B", "C", holds=True)
+    async with using(engine) as user:
+        for text in "abc":
+            await user.enter(text)
+        await user.sees("queued › c")
+        engine.holds = False
+        engine.finish()
+        await user.until(lambda: user.turns == list("aAbBcC"))
+
+
+async def test_stop_hands_the_queue_back_and_continue_carries_on():
+    engine = Scripted("Once", " more", holds=True)
+    async with using(engine) as user:
+        await user.enter("Go")
+        await user.sees("Once")
+        await user.enter("later")
+        await user.press("f5")
+        await user.until(lambda: engine.stream.draft == "off")
+        await user.press("escape")
+        await user.sees("stopped")
+        assert user.main.composer.text == "later"
+        engine.holds = False
+        await user.click("continue")
+        await user.sees("Once more")
+        assert engine.requests[-1].continues
+
+
+async def test_regenerate_and_edit_keep_versions_to_step_between():
+    async with using(Scripted("A", "B", "C")) as user:
+        await user.ask("q")
+        await user.press("ctrl+r")
+        await user.sees("2/2")
+        await user.enter("/previous")
+        await user.until(lambda: user.turns == ["q", "A"])
+        await user.press("x", "tab", "e", "!", "enter")
+        await user.until(lambda: user.turns == ["q!", "C"] and not user.main.current.task)
+        assert user.main.composer.text == "x"
+        await user.press("tab", "up", "left")
+        await user.until(lambda: user.turns == ["q", "B"])
+        await user.click("◂ 2/2")
+        await user.until(lambda: user.turns == ["q", "A"])
+
+
+@pytest.mark.parametrize(
+    ("error", "shown"),
+    [(RuntimeError("boom"), "RuntimeError: boom"), (ContextFullError("It is full."), "/rebuild")],
+)
+async def test_an_engine_error_is_shown_and_the_chat_goes_on(error, shown):
+    async with using(Scripted(error, "Fine")) as user:
+        await user.ask("One")
+        await user.sees(shown)
+        await user.enter("Two")
+        await user.sees("Fine")
+
+
+async def test_rebuild_says_its_cost_first_and_drops_old_reasoning():
+    engine = Scripted(reasoning="Hm, let me see.")
+    async with using(engine) as user:
+        for answer in "ny":
+            await user.ask("Hi")
+            await user.enter("/rebuild")
+            await user.sees("Rebuilding frees")
+            await user.press(answer)
+        await user.ask("Hi")
+    assert ["reasoning_content" in each.messages[1] for each in engine.requests[1:]] == [1, 0]
+
+
+async def test_a_full_disk_is_reported_and_the_chat_goes_on(monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    async with using(Scripted(), (200, 30)) as user:
+        with monkeypatch.context() as patch:
+            patch.setattr(records, "write_atomically", refuse)
+            await user.ask("One")
+            for text in ("No space left", "not saved", "Hello."):
+                await user.sees(text)
+        await user.ask("Two")
+        assert "not saved" not in user.screen
+    assert saved() == ["One", "Hello.", "Two", "Hello."]
+
+
+async def test_quitting_saves_the_reply_and_the_queue_though_the_engine_hangs(monkeypatch):
+    engine = Scripted("Half a", holds=True)
+    monkeypatch.setattr(engine, "finish", lambda _: None)
+    monkeypatch.setattr("glmchat.ui.open_chat._STOP_WAIT_S", 0.05)
+    async with using(engine) as user:
+        await user.enter("Go")
+        await user.sees("Half a")
+        await user.enter("Next")
+        await user.sees("queued")
+        await user.press("ctrl+q")
+    assert saved() == ["Go", "Half a", "Next"]
+
+
+async def test_only_a_long_reply_rings(monkeypatch):
+    engine, rings = Scripted(), []
+    monkeypatch.setattr("glmchat.ui.activity.monotonic", time.monotonic)
+    async with using(engine) as user:
+        monkeypatch.setattr(user.app, "bell", lambda: rings.append(len(engine.requests)))
+        for threshold in (3600, 0):
+            monkeypatch.setattr("glmchat.ui.screens.chat._LONG_REPLY_S", threshold)
+            await user.ask("Hi")
+    assert rings == [2]

@@ -1,0 +1,135 @@
+"""Snapshots. Most hold a screen's text; three SVG files hold the colours.
+
+After a deliberate change: pytest tests/ui/test_screens.py --snapshot-update
+"""
+
+import pytest
+
+from glmchat.errors import GlmchatError
+from glmchat.options import AppOptions
+from glmchat.progress import Notice, Progress
+from glmchat.ui.app import ChatApp
+from glmchat.ui.launch import Launch
+from tests.ui.driving import User, using
+from tests.ui.scripted import ANSWER, REASONING, Scripted, observations
+
+QUESTION = "How does a mixture of experts work?"
+
+
+@pytest.fixture
+def look(snapshot):
+    async def look(user, name, text):
+        await user.sees(text)
+        assert "\n".join(map(str.rstrip, user.screen.split("\n"))) == snapshot(name=name)
+
+    return look
+
+
+async def show_figures(user):
+    for observed in observations(user.main.models.responder):
+        user.main.seen.add(observed)
+    user.main.post_message(observed)
+    await user.settle()
+
+
+async def test_a_conversation_at_80_by_24(look):
+    engine = Scripted(ANSWER, reasoning=REASONING)
+    async with using(engine) as user:
+        await look(user, "empty", "Large models")
+        await user.ask(QUESTION)
+        await show_figures(user)
+        await look(user, "reply", "GPU idle")
+        await user.press("f3")
+        await look(user, "panels", "Saved KV")
+        await user.press("f2")
+        await look(user, "sidebar", "r rename")
+        await user.press("f2", "f3", "ctrl+r")
+        await user.sees("2/2")
+        await user.press("ctrl+o", "tab", "up")
+        await look(user, "choosing a message", "↓ latest")
+        await user.press("e")
+        await look(user, "editing", "Editing")
+        await user.press("escape", "ctrl+o", "/", "d")
+        await look(user, "suggestions", "/detach")
+        engine.holds, engine.answers = True, [""]
+        await user.press("ctrl+u")
+        await user.enter("And the router?")
+        await user.sees("15 tokens")
+        await user.enter("Keep it short.")
+        await look(user, "thinking, with a message queued", "queued")
+        await user.press("escape")
+        await look(user, "stopped", "continue")
+        engine.answers = [GlmchatError("The drive went away. Plug it in again.")]
+        await user.press("enter")
+        await look(user, "error", "Plug it in")
+
+
+@pytest.mark.parametrize("size", [(80, 24), (200, 60)], ids=["80x24", "200x60"])
+async def test_every_other_screen(look, loads, size, monkeypatch):
+    monkeypatch.setenv("NO_COLOR", "1")  # so that the map is in the text
+    async with using(Scripted(ANSWER, reasoning=REASONING), size) as user:
+        await user.ask(QUESTION)
+        await show_figures(user)
+        await look(user, "chat", "GPU idle")
+        for key, name, text in [
+            ("f1", "help", "Keys and commands"),
+            ("f8", "map", "sorted by tier"),
+            ("f9", "models", "90.0 GiB is free"),
+        ]:
+            await user.press(key)
+            await look(user, name, text)
+            await user.press("escape")
+        await user.enter("/settings")
+        await look(user, "settings", "Randomness")
+
+
+async def test_the_questions(look):
+    async with using(Scripted(reasoning=REASONING)) as user:
+        await user.ask(QUESTION)
+        for name in ("rename", "system", "export", "delete", "rebuild"):
+            await user.enter(f"/{name}")
+            await look(user, name, f"─ {name.capitalize()}")
+            await user.press("escape")
+        await user.press("ctrl+p")
+        await look(user, "palette", "Stop the reply")
+
+
+async def test_the_first_run(look, loads, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("glmchat.ui.activity.monotonic", lambda: now[0])
+    loads.is_on_disk, loads.outcomes = False, [engine := Scripted("", holds=True)]
+    loads.gate.clear()
+    async with using() as user:
+        await look(user, "offer", "90.0 GiB is free")
+        assert not loads.options
+        await user.press("enter")
+        await user.until(lambda: loads.options)
+        loads.report(Notice("Running on the CPU."))
+        loads.report(Progress("download", 0, 4 << 30))
+        now[0] += 20
+        loads.report(Progress("download", 1 << 30, 4 << 30))
+        await look(user, "download", "1 min 0 s left")
+        await user.enter("Hi")
+        loads.gate.set()
+        await user.until(lambda: engine.requests)
+        engine.stream.put(Progress("prefill", 0, 8000, "tokens"))
+        await user.sees("0 of 8,000")
+        now[0] += 30
+        engine.stream.put(Progress("prefill", 6000, 8000, "tokens"))
+        await look(user, "prefill", "10 s left")
+
+
+@pytest.mark.parametrize("theme", ["dark", "light", "no colour"])
+def test_colours(snap_compare, theme, monkeypatch):
+    if theme == "no colour":
+        monkeypatch.setenv("NO_COLOR", "1")
+
+    async def chat(pilot):
+        user = User(pilot)
+        await user.until(lambda: user.main.composer.has_focus and user.main.models.responder)
+        await user.ask(QUESTION)
+        await show_figures(user)
+
+    look = AppOptions(theme="light" if theme == "light" else "dark")
+    app = ChatApp(Launch(look=look, responder=Scripted(ANSWER, reasoning=REASONING)))
+    assert snap_compare(app, terminal_size=(110, 30), run_before=chat)
