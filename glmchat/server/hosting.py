@@ -16,6 +16,7 @@ from glmchat.server.jobs import Jobs
 from glmchat.server.metrics import Metrics
 from glmchat.server.routes import Service, create_app
 
+_IDLE_S = 120  # longer than clients keep a connection, so that none is closed as it is reused
 _GRACE_S = 5  # for cancelled requests to tell their clients
 
 
@@ -42,6 +43,7 @@ class BackgroundServer:
             lifespan="off",
             ws="none",
             proxy_headers=False,
+            timeout_keep_alive=_IDLE_S,
             timeout_graceful_shutdown=_GRACE_S,
         )
         self._server = uvicorn.Server(config)
