@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from glmchat.errors import GlmchatError
+from glmchat.kernels.cuda import probe
 from glmchat.kernels.cuda.probe import Gpu, find_gpu
 
 
@@ -29,16 +30,22 @@ def test_a_usable_gpu_is_described(monkeypatch):
     assert find_gpu() == Gpu("Card", free_bytes=5, total_bytes=8)
 
 
-def test_without_cupy_the_extras_are_named(monkeypatch):
+@pytest.mark.parametrize(
+    ("library", "reason"),
+    [(None, r"CuPy.*glmchat\[cuda13\]"), ("no-such-driver", r"^No NVIDIA GPU was found\.$")],
+    ids=["driver", "no driver"],
+)
+def test_cupy_is_advised_only_where_there_is_a_driver(monkeypatch, library, reason):
     monkeypatch.setitem(sys.modules, "cupy.cuda", None)
-    with pytest.raises(GlmchatError, match=r"CuPy.*glmchat\[cuda13\]"):
+    monkeypatch.setattr(probe, "DRIVER_LIBRARY", library)  # None names this program, which loads
+    with pytest.raises(GlmchatError, match=reason):
         find_gpu()
 
 
 @pytest.mark.parametrize(
     ("machine", "reason"),
     [
-        ({"driver": 0}, "No NVIDIA driver"),
+        ({"driver": 0}, "No NVIDIA GPU"),
         ({"capability": (7, 5)}, "Card has compute capability 7.5"),
         ({"failure": "cudaErrorInsufficientDriver: no"}, "driver is too old"),
         ({"failure": "cudaErrorNoDevice: none"}, "CUDA_VISIBLE_DEVICES"),

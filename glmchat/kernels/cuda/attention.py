@@ -10,7 +10,6 @@ _DECODE_SPLITS = 32  # of a row's keys; the most that merge_splits takes
 _TILE_KEYS = 32
 _MAX_KEY_TILE_BYTES = 40 << 10  # two of them must fit the 99 KB that any GPU gives a block
 _INDEX_SPAN, _INDEX_WARPS, _INDEX_BLOCKS = 32, 4, 264
-TUNE = {"splits": 32, "decode_teams": 1}
 
 
 def _pack_rows(rows: Rows) -> bytes:
@@ -130,10 +129,8 @@ class Attention(DeviceBackend):
             self._launch(kernel, (count, ceil_div(heads, 4), splits), (32, 4), job)
         else:
             # Decode spreads heads over many blocks; prefill shares each key between many heads.
-            teams = min(
-                ceil_div(heads // groups, 16),
-                4 if self.is_prefill(count) else TUNE["decode_teams"] if count == 1 else 2,
-            )
+            most_teams = 4 if self.is_prefill(count) else min(count, 2)
+            teams = min(ceil_div(heads // groups, 16), most_teams)
             parts = math.gcd(common // 16, 2 if teams > 2 else 4)
             self._launch(
                 f"attention_tensor<{key_dim}, {dim}, {parts}, {teams}>",

@@ -16,8 +16,10 @@ __global__ void attention_float(const __grid_constant__ Attention job) {
   float q[KEY_STEPS], sums[VALUE_STEPS] = {}, peak = LOWEST, total = 0;
 #pragma unroll
   for (int s = 0, i = lane; s < KEY_STEPS; s++, i += 32) {
-    if (i < VALUE) q[s] = job.q[job.head_index(row, head) * VALUE + i];
-    else if (i < KEY) q[s] = job.q_tail[job.head_index(row, head) * job.tail_stride + i - VALUE];
+    if (i < VALUE)
+      q[s] = job.q[job.head_index(row, head) * VALUE + i];
+    else if (i < KEY)
+      q[s] = job.q_tail[job.head_index(row, head) * job.tail_stride + i - VALUE];
   }
   for (int key = first; key < end; key++) {
     int position = job.position_of(row, key);

@@ -103,7 +103,8 @@ template <int VALUE, int PARTS, int STEPS>
 INLINE void load_queries(const Attention& job, u64 low, u64 high, uint4 (&q)[STEPS]) {
   int first = 16 * threadIdx.y + threadIdx.x % 4 * 2;
   auto pair = [&](u64 head, int i) {
-    const float* start = i < VALUE ? job.q + head * VALUE : job.q_tail + head * job.tail_stride - VALUE;
+    const float* start =
+        i < VALUE ? job.q + head * VALUE : job.q_tail + head * job.tail_stride - VALUE;
     float2 values = *(const float2*)(start + first + i);
     return half_pair(values.x * job.scale, values.y * job.scale);
   };
@@ -126,7 +127,8 @@ __global__ void __launch_bounds__(32 * PARTS * TEAMS)
   if (first >= end) return;
   int group_blocks = ceil_div(job.group_heads, 16 * TEAMS), group = blockIdx.y / group_blocks;
   int end_head = (group + 1) * job.group_heads;
-  int head = group * job.group_heads + 16 * (blockIdx.y % group_blocks * TEAMS + threadIdx.z) + lane / 4;
+  int head =
+      group * job.group_heads + 16 * (blockIdx.y % group_blocks * TEAMS + threadIdx.z) + lane / 4;
 
   // A key's address takes two dependent loads, so they run one and two tiles ahead of the copies.
   // Past the end, the last key stands in: what lies beyond it may not be finite.
@@ -167,7 +169,8 @@ __global__ void __launch_bounds__(32 * PARTS * TEAMS)
     float2* out = (float2*)(job.out + index * VALUE) + 4 * OCTETS * threadIdx.y + lane % 4;
 #pragma unroll
     for (int o = 0; o < OCTETS; o++)
-      out[4 * o] = {factor * (side ? sums[o].z : sums[o].x), factor * (side ? sums[o].w : sums[o].y)};
+      out[4 * o] = {factor * (side ? sums[o].z : sums[o].x),
+                    factor * (side ? sums[o].w : sums[o].y)};
     if (job.splits > 1 && threadIdx.y == 0 && lane % 4 == 0)
       job.log_sums[index] = (side ? softmax.peak.y : softmax.peak.x) + log2f(total);
   }

@@ -27,7 +27,8 @@ INLINE void apply_rule(const float* x, int dim, const HeadRule& rule, int positi
   }
   auto value_at = [&](int i) {
     float value = x[i];
-    if (i < rule.normed) value = (value - mean) * factor * rule.weight[i] + (rule.bias ? rule.bias[i] : 0);
+    if (i < rule.normed)
+      value = (value - mean) * factor * rule.weight[i] + (rule.bias ? rule.bias[i] : 0);
     return rule.limit < 0 ? value : fminf(fmaxf(value, -rule.limit), rule.limit);
   };
 
@@ -42,7 +43,8 @@ INLINE void apply_rule(const float* x, int dim, const HeadRule& rule, int positi
   }
   if ((const void*)out == x && !rule.normed && rule.limit < 0) return;
   for (int i = threadIdx.x; i < dim; i += blockDim.x)
-    if (i < rule.rope_start || i >= rule.rope_start + 2 * rule.rope_pairs) put(out + i, value_at(i));
+    if (i < rule.rope_start || i >= rule.rope_start + 2 * rule.rope_pairs)
+      put(out + i, value_at(i));
 }
 
 __global__ void turn_heads(float* x, int dim, HeadRule rule, Rows rows) {

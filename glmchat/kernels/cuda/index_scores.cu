@@ -23,7 +23,8 @@ __global__ void index_scores_float(const __grid_constant__ Indexing job) {
   begin_kernel();
   int row = own_row(), dim = job.keys.width;
   if (row >= job.row_count) return;
-  for (int p = first_position() + threadIdx.x; p <= job.rows.positions[row]; p += position_stride()) {
+  for (int p = first_position() + threadIdx.x; p <= job.rows.positions[row];
+       p += position_stride()) {
     const KV* key = job.keys.at<KV>(job.rows.pages_of(row), p);
     float score = 0;
     for (int head = row * job.heads; head < (row + 1) * job.heads; head++) {
@@ -45,13 +46,15 @@ struct HeadTile {
     int head = first_head + threadIdx.x / 4;
     u64 low = u64(row) * job.heads + min(head, job.heads - 1);
     u64 high = u64(row) * job.heads + min(head + 8, job.heads - 1);
-    weights = {head < job.heads ? job.weights[low] : 0, head + 8 < job.heads ? job.weights[high] : 0};
+    weights = {head < job.heads ? job.weights[low] : 0,
+               head + 8 < job.heads ? job.weights[high] : 0};
 #pragma unroll
     for (int i = 0; i < DIM / 16; i++) {
       int column = i / 2 * 32 + threadIdx.x % 4 * 8 + i % 2 * 4;
       float4 a = *(const float4*)(job.q + low * DIM + column);
       float4 b = *(const float4*)(job.q + high * DIM + column);
-      q[i / 2][i % 2] = {half_pair(a.x, a.y), half_pair(b.x, b.y), half_pair(a.z, a.w), half_pair(b.z, b.w)};
+      q[i / 2][i % 2] = {half_pair(a.x, a.y), half_pair(b.x, b.y), half_pair(a.z, a.w),
+                         half_pair(b.z, b.w)};
     }
   }
 

@@ -15,6 +15,7 @@ import cupy
 from cupy.cuda import driver, runtime
 
 from glmchat.kernels.cuda.compiler import cached_kernel, require_compiler
+from glmchat.kernels.cuda.probe import DRIVER_LIBRARY
 
 Shape = tuple[int, ...]
 
@@ -92,7 +93,7 @@ class Launcher:
         )
         self.stream = cupy.cuda.Stream(non_blocking=True)
         self._capture_stream = cupy.cuda.Stream(non_blocking=True)
-        self._launch_kernel = ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
+        self._launch_kernel = ctypes.CDLL(DRIVER_LIBRARY).cuLaunchKernelEx
         self._launch_kernel.argtypes = (ctypes.c_void_p,) * 4
 
     @property

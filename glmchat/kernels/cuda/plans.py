@@ -7,7 +7,12 @@ from glmchat.kernels.base import Backend
 from glmchat.kernels.cuda.memory import ceil_div
 from glmchat.kernels.formats import Encoding
 
-TUNE = {"batches": 3, "fill": 3168, "expert_fill": 1024, "wide_tokens": 128, "wide_warps": 8}
+_WIDE_TOKENS, _WIDE_WARPS, _WIDE_STAGES = 128, 8, 3
+# The narrow kernel spreads a matrix over about as many warps as an H100 holds. An expert gets
+# fewer, since several run at once.
+_DENSE_WARPS, _EXPERT_WARPS = 3168, 1024
+_BATCHES_A_WARP = 3
+_EXPERT_TOKENS = 4  # few rows share an expert, and shared memory is taken from the L1 cache
 
 
 class Kernel(Enum):
@@ -22,7 +27,7 @@ class Kernel(Enum):
 class Plan:
     kernel: Kernel
     tokens: int  # the most in a tile
-    warps_wanted: int = 0  # on the whole GPU, for one tile of tokens
+    spread: int = 0  # the warps wanted for a matrix, where too few tokens fill the GPU
 
     @property
     def input_type(self) -> str:
@@ -33,47 +38,47 @@ class Plan:
         return 4 if self.kernel is Kernel.FLOAT else 2
 
     def row_tiles(self, rows: int, is_gated: bool) -> int:
-        pairs = 16 * TUNE["wide_warps"] if self.kernel is Kernel.WIDE else self.kernel.value
-        return ceil_div(rows, pairs * (1 if is_gated else 2))
+        return ceil_div(rows, self.kernel.value * (1 if is_gated else 2))
 
     def warps(self, encoding: Encoding, row_tiles: int) -> int:
-        """In decode this sets the order of each sum, so it never follows the number of rows."""
+        """Size a block. This sets the order of each sum, so it never follows the number of rows."""
         if self.kernel is Kernel.WIDE:
-            return TUNE["wide_warps"]
+            return _WIDE_WARPS
         if self.kernel is Kernel.FLOAT:
-            return min(ceil_div(encoding.columns, 512), 8 if self.warps_wanted else 2)
-        turns = ceil_div(encoding.columns, _narrow_columns(encoding))
-        wanted = min(
-            max(ceil_div(turns, TUNE["batches"]), self.warps_wanted // row_tiles),
-            12 if row_tiles <= 264 and encoding.bits == 8 else 8,
-        )
-        return ceil_div(turns, ceil_div(turns, wanted))
+            return min(ceil_div(encoding.columns, 512), 8 if self.spread else 2)
+        batches = ceil_div(encoding.columns, _batch_columns(encoding))
+        most = 12 if encoding.bits == 8 and 12 * row_tiles <= self.spread else 8
+        wanted = min(max(ceil_div(batches, _BATCHES_A_WARP), self.spread // row_tiles), most)
+        return ceil_div(batches, ceil_div(batches, wanted))  # the fewest that finish as soon
 
     def shared_bytes(self, encoding: Encoding, warps: int) -> int:
+        """Return the room for staged activations."""
         if self.kernel is Kernel.FLOAT:
             return 0
-        columns = warps * _narrow_columns(encoding)
         if self.kernel is Kernel.WIDE:
-            columns = 3 * (128 if encoding.bits == 4 else 64)
-        return 2 * columns * self.tokens
+            return 2 * self.tokens * _WIDE_STAGES * _step_columns(encoding)
+        return 2 * self.tokens * warps * _batch_columns(encoding)
 
 
 def float_plan(rows: int, is_prefill: bool) -> Plan:
-    return Plan(Kernel.FLOAT, 1 if rows == 1 else 4, 0 if is_prefill else TUNE["fill"])
+    return Plan(Kernel.FLOAT, 1 if rows == 1 else 4, 0 if is_prefill else _DENSE_WARPS)
 
 
 def choose_plan(backend: Backend, rows: int, *encodings: Encoding, is_routed: bool = False) -> Plan:
     is_prefill = backend.is_prefill(rows)
     if is_prefill and not backend.is_exact:
-        return Plan(Kernel.WIDE, TUNE["wide_tokens"])
+        return Plan(Kernel.WIDE, _WIDE_TOKENS)
     if backend.is_exact or any(encoding.is_float for encoding in encodings):
         return float_plan(rows, is_prefill)
-    if is_routed:  # few rows share an expert, and shared memory is taken from the L1 cache
-        return Plan(Kernel.NARROW, min(rows, 4), TUNE["expert_fill"])
-    most = 8 if any(encoding.bits == 4 for encoding in encodings) else 16
-    return Plan(Kernel.NARROW, min(rows, most), TUNE["fill"])
+    if is_routed:
+        return Plan(Kernel.NARROW, min(rows, _EXPERT_TOKENS), _EXPERT_WARPS)
+    most = 8 if any(encoding.bits == 4 for encoding in encodings) else 16  # as shared memory allows
+    return Plan(Kernel.NARROW, min(rows, most), _DENSE_WARPS)
 
 
-def _narrow_columns(encoding: Encoding) -> int:
-    """Return the columns that a warp of the narrow kernel has in flight."""
-    return 256 * 8 // encoding.bits
+def _step_columns(encoding: Encoding) -> int:
+    return 128 if encoding.bits == 4 else 64  # four times weights.cuh's lane_columns
+
+
+def _batch_columns(encoding: Encoding) -> int:
+    return 4 * _step_columns(encoding)

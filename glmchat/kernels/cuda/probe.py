@@ -1,10 +1,14 @@
 """Whether there is a GPU to use, and if not, why."""
 
+import ctypes
 from dataclasses import dataclass
 
 from glmchat.errors import GlmchatError
 
+DRIVER_LIBRARY = "libcuda.so.1"
+
 _OLDEST_CAPABILITY = (8, 0)
+_NO_GPU = "No NVIDIA GPU was found."
 _INSTALL = "install glmchat[cuda13], or glmchat[cuda12] if the NVIDIA driver is older than 580"
 
 
@@ -20,11 +24,13 @@ def find_gpu() -> Gpu:
     try:
         from cupy.cuda import runtime
     except ImportError as error:
+        if not _has_driver():
+            raise GlmchatError(_NO_GPU) from error
         problem = "is not installed" if error.name == "cupy" else "does not load"
         raise GlmchatError(f"CuPy {problem}. To use an NVIDIA GPU, {_INSTALL}.") from error
     try:
         if not runtime.driverGetVersion():
-            raise GlmchatError("No NVIDIA driver was found. Install one to use a GPU.")
+            raise GlmchatError(_NO_GPU)
         properties = runtime.getDeviceProperties(0)
         free_bytes, total_bytes = runtime.memGetInfo()
     except runtime.CUDARuntimeError as error:
@@ -37,6 +43,14 @@ def find_gpu() -> Gpu:
             "glmchat needs 8.0 or more (Ampere, RTX 30 series, or newer)."
         )
     return Gpu(name, free_bytes, total_bytes)
+
+
+def _has_driver() -> bool:
+    try:
+        ctypes.CDLL(DRIVER_LIBRARY)
+    except OSError:
+        return False
+    return True
 
 
 def _explain(message: str) -> str:

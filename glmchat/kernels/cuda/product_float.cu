@@ -10,7 +10,8 @@ INLINE void prefetch(const Dense& job) {
   const Dense::Target& target = job.targets[0];
   u64 bytes = u64(target.layout.rows) * target.layout.columns * code_bits(F) / 8;
   if (bytes > (8 << 20) || job.token_tiles > 4) return;
-  for (u32 line = blockIdx.x * blockDim.x + threadIdx.x; line < bytes / 128; line += gridDim.x * blockDim.x)
+  for (u32 line = blockIdx.x * blockDim.x + threadIdx.x; line < bytes / 128;
+       line += gridDim.x * blockDim.x)
     prefetch_to_l2(target.parts.codes + 128 * line);
 }
 

@@ -3,12 +3,11 @@
 // tokens as cheap as one, and keep each token's sum apart from its neighbours'.
 #include "jobs.cuh"
 
-#ifndef N_DEPTH
-#define N_DEPTH 2
-#endif
 constexpr int PAIRS = 8;
-constexpr int max_warps(Format f) { return code_bits(f) == 4 ? 10 : 12; }  // as registers allow
-constexpr int DEPTH = N_DEPTH, STEPS = 4 / DEPTH;  // batches in flight, and loads for each row in one
+constexpr int STEPS = 4;  // loads in flight for each of a lane's two rows
+
+// Two blocks of this size must fit a multiprocessor, which leaves 4-bit formats more registers.
+constexpr int max_warps(Format f) { return code_bits(f) == 4 ? 10 : 12; }
 
 // A warp's 16 rows by SPAN columns: the weights in registers, the activations in shared memory.
 template <Format F>
@@ -31,14 +30,13 @@ struct Batch {
   static INLINE void stage(const Bf16* input, int tokens, int start, int columns, uint4* staged) {
     int lane = threadIdx.x % 32;
 #pragma unroll 1
-    for (int token = 0; token < tokens && start < columns; token++) {
+    for (int token = 0; token < tokens; token++) {
       const Bf16* x = (const Bf16*)__shfl_sync(ALL_LANES, u64(input), token) + start;
 #pragma unroll
-      for (int first = 0; first < PIECES; first += 32) {
-        int piece = first + lane;
-        if (piece < PIECES)
-          start_copy(staged + staged_place<F, PIECES>(token, piece), x + 8 * piece,
-                     start + 8 * piece < columns);
+      for (int i = 0; i < PIECES / 32; i++) {
+        int piece = 32 * i + lane;
+        start_copy(staged + staged_place<F, PIECES>(token, piece), x + 8 * piece,
+                   start + 8 * piece < columns);
       }
     }
     commit_copies();
@@ -64,7 +62,7 @@ struct Batch {
   }
 };
 
-// Each warp has `warp_pieces` of shared memory, for its batches and at last for its sums.
+// Each warp has `warp_pieces` of shared memory, for its batch and at last for its sums.
 template <Format F, class Job, bool IS_GATED, int TOKENS>
 __global__ void __launch_bounds__(32 * max_warps(F), 2)
     product_narrow(const __grid_constant__ Job job, int warp_pieces) {
@@ -73,33 +71,25 @@ __global__ void __launch_bounds__(32 * max_warps(F), 2)
   auto tile = job.template tile<Tile<F, IS_GATED, Bf16>, PAIRS, TOKENS>(blockIdx.x, blockIdx.y);
   if (!tile.tokens) return begin_kernel();
   WeightRow<F> rows[2] = {tile.weight_row(pair, 0), tile.weight_row(pair, 1)};
-  int columns = tile.layout.columns, first = warp * DEPTH * SPAN, stride = warps * DEPTH * SPAN;
-  Batch<F> batches[DEPTH] = {};
-#pragma unroll
-  for (int d = 0; d < DEPTH; d++) batches[d].load_weights(rows, first + d * SPAN, columns);
+  int columns = tile.layout.columns, start = warp * SPAN;
+  Batch<F> batch = {};
+  batch.load_weights(rows, start, columns);
   int own_out_row = tile.out_row(lane);
   const Bf16* input = tile.input(own_out_row);
 
   begin_kernel();
   uint4* shared = dynamic_shared() + warp * warp_pieces;
-  auto staged = [&](int d) { return shared + d * (warp_pieces / DEPTH); };
-#pragma unroll
-  for (int d = 0; d < DEPTH; d++)
-    Batch<F>::stage(input, tile.tokens, first + d * SPAN, columns, staged(d));
   float4 sums[OCTETS] = {};
 #pragma unroll 1
-  for (; first < columns; first += stride)
-#pragma unroll
-    for (int d = 0; d < DEPTH; d++) {
-      int start = first + d * SPAN;
-      if (start >= columns) break;
-      await_copies<DEPTH - 1>();
-      __syncwarp();
-      batches[d].multiply(staged(d), tile.tokens, sums);
-      __syncwarp();
-      if (start + stride < columns) batches[d].load_weights(rows, start + stride, columns);
-      Batch<F>::stage(input, tile.tokens, start + stride, columns, staged(d));
-    }
+  while (start < columns) {
+    batch.stage(input, tile.tokens, start, columns, shared);
+    await_copies<0>();
+    __syncwarp();
+    batch.multiply(shared, tile.tokens, sums);
+    __syncwarp();
+    start += warps * SPAN;
+    batch.load_weights(rows, start, columns);
+  }
 
 #pragma unroll
   for (int o = 0; o < OCTETS; o++) ((float4*)shared)[32 * o + lane] = sums[o];
@@ -108,7 +98,8 @@ __global__ void __launch_bounds__(32 * max_warps(F), 2)
   for (int o = warp; o < OCTETS; o += warps) {
     float4 sum = {};
 #pragma unroll 2
-    for (int w = 0; w < warps; w++) add(sum, ((float4*)dynamic_shared())[w * warp_pieces + 32 * o + lane]);
+    for (int w = 0; w < warps; w++)
+      add(sum, ((float4*)dynamic_shared())[w * warp_pieces + 32 * o + lane]);
     float2 gains = tile.gains();
 #pragma unroll
     for (int i = 0; i < 2; i++) {

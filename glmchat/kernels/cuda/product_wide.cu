@@ -3,18 +3,9 @@
 // by the whole tile of tokens, which the block streams through shared memory.
 #include "jobs.cuh"
 
-#ifndef W_WARPS
-#define W_WARPS 8
-#endif
-#ifndef W_SKIP
-#define W_SKIP 8
-#endif
-#ifndef W_BLOCKS
-#define W_BLOCKS 1
-#endif
-constexpr int WARPS = W_WARPS, WARP_PAIRS = 16, STAGES = 3;
+constexpr int WARPS = 8, WARP_PAIRS = 16, STAGES = 3;
 constexpr int COPY_LANES = 8, COPY_TEAMS = 32 * WARPS / COPY_LANES;  // a team copies one token
-constexpr int SKIPPED = W_SKIP;  // octets of tokens are skipped this many at a time when absent
+constexpr int SKIPPED = 8;  // octets of tokens are skipped this many at a time when absent
 
 // The activations of STEP columns.
 template <Format F, int TOKENS>
@@ -102,12 +93,13 @@ INLINE void accumulate(const T& tile, const int* out_rows, int pair,
 }
 
 template <Format F, class Job, bool IS_GATED, int TOKENS>
-__global__ void __launch_bounds__(32 * WARPS, W_BLOCKS) product_wide(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(32 * WARPS, 1) product_wide(const __grid_constant__ Job job) {
   __shared__ int out_rows[TOKENS];
   int pair = threadIdx.x / 32 * WARP_PAIRS + threadIdx.x % 32 / 4;
   begin_kernel();
   for (int y = blockIdx.y; y < job.token_tiles; y += gridDim.y) {
-    auto tile = job.template tile<Tile<F, IS_GATED, Bf16>, WARPS * WARP_PAIRS, TOKENS>(blockIdx.x, y);
+    auto tile =
+        job.template tile<Tile<F, IS_GATED, Bf16>, WARPS * WARP_PAIRS, TOKENS>(blockIdx.x, y);
     if (!tile.tokens) return;
     if (threadIdx.x < TOKENS) out_rows[threadIdx.x] = tile.out_row(threadIdx.x);
     __syncthreads();

@@ -47,7 +47,7 @@ INLINE bool is_in_kept_group(float merit, int experts, const RouterRule& rule) {
     group_keys[expert] = ranking_key(size > 1 ? best + second : best, expert);
   }
   __syncthreads();
-  return expert < experts && 
+  return expert < experts &&
          count_greater(group_keys, rule.groups, group_keys[expert / size]) < rule.kept_groups;
 }
 

@@ -16,7 +16,9 @@ __global__ void pack_rows(const float* x, int stride, int columns, int count, X*
   u32 first = 4 * (blockIdx.x * blockDim.x + threadIdx.x);
   if (first >= count) return;
   const float* source = x + u64(first / columns) * stride + first % columns;
-  struct alignas(4 * sizeof(X)) Four { X values[4]; } four;
+  struct alignas(4 * sizeof(X)) Four {
+    X values[4];
+  } four;
 #pragma unroll
   for (int i = 0; i < 4; i++) put(&four.values[i], source[i]);
   *(Four*)(out + first) = four;
@@ -63,7 +65,8 @@ __global__ void embed(Parts parts, Layout layout, const int* tokens, float scale
     auto chunk = row.template load<8>(column);
 #pragma unroll
     for (int j = 0; j < 4; j++)
-      pairs[column / 2 + j] = {chunk.floats(j).x * factor * scale, chunk.floats(j).y * factor * scale};
+      pairs[column / 2 + j] = {chunk.floats(j).x * factor * scale,
+                               chunk.floats(j).y * factor * scale};
   }
 }
 

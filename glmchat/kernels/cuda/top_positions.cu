@@ -21,7 +21,8 @@ INLINE void for_own_run(const float* scores, int count, Visit visit) {
 #pragma unroll
     for (int b = 0; b < BATCH; b++) values[b] = first + 32 * b < end ? scores[first + 32 * b] : 0;
 #pragma unroll
-    for (int b = 0; b < BATCH; b++) visit(first + 32 * b, sort_key(values[b]), first + 32 * b < end);
+    for (int b = 0; b < BATCH; b++)
+      visit(first + 32 * b, sort_key(values[b]), first + 32 * b < end);
   }
 }
 

@@ -42,7 +42,8 @@ struct Chunk {
       return {to_float(Half{u16(words[j])}), to_float(Half{u16(words[j] >> 16)})};
     } else {
       u32 pair = codes(j);
-      return {__uint_as_float(pair << 16) * scale(j), __uint_as_float(pair & 0xffff0000) * scale(j)};
+      return {__uint_as_float(pair << 16) * scale(j),
+              __uint_as_float(pair & 0xffff0000) * scale(j)};
     }
   }
 
@@ -112,7 +113,8 @@ struct WeightRow {
   INLINE Chunk<F, COLUMNS> load(u32 column, int offset = 0) const {
     constexpr int WORDS = Chunk<F, COLUMNS>::WORDS;
     Chunk<F, COLUMNS> chunk;
-    const u32* source = (const u32*)(codes + column * code_bits(F) / 8) + offset * code_bits(F) / 32;
+    const u32* source =
+        (const u32*)(codes + column * code_bits(F) / 8) + offset * code_bits(F) / 32;
     if constexpr (WORDS < 4) {
 #pragma unroll
       for (int i = 0; i < WORDS; i++) chunk.words[i] = load_global(source + i);
