@@ -67,6 +67,7 @@ class Scheduler:
             stream.put(error)
             return
         self.jobs.append(Job(generation, stream, held, self.model, self.model.experts.counters))
+        self.speculator.begin_reply()
         stream.put(Started(tuple(generation.tokens), generation.text.is_reasoning))
         for notice in generation.notices:
             stream.put(Notice(notice))

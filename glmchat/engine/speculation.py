@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from glmchat.engine.costs import StepCosts
-from glmchat.engine.drafting import DraftSource
+from glmchat.engine.drafting import DraftSource, NgramSource
 from glmchat.engine.messages import DraftCounts
 
 _FORCED_DEPTH = 3
@@ -57,6 +57,10 @@ class Speculator:
         self._clock = clock
         self._drafts_in_a_row = 0
         self._records: dict[str, _Record] = {}
+
+    def begin_reply(self) -> None:
+        """How well n-grams guess depends on the task, so an edit says nothing of the next reply."""
+        self._records.pop(NgramSource.name, None)
 
     def propose(
         self, sources: Sequence[DraftSource], tokens: Sequence[int], limit: int, is_forced: bool

@@ -73,6 +73,21 @@ def test_ngrams_follow_the_longest_match_and_then_the_latest(text, expected):
     assert bytes(token for token, _ in guesses) == expected.encode()
 
 
+def test_a_reply_full_of_repeats_does_not_make_the_next_one_bold():
+    speculator, short_match = Speculator(), list(b"abcdefgh ab")
+    for _ in range(4):
+        speculator.costs.add(0, 1, 0, 1)
+
+    def propose():
+        return speculator.propose([NgramSource()], short_match, 15, is_forced=False)
+
+    for _ in range(40):
+        speculator.learn(propose(), list(b"cdefgh"))
+    assert len(propose().tokens) > 3
+    speculator.begin_reply()
+    assert not propose().tokens
+
+
 class World:
     """A model on a made-up clock: a plain step takes 1, and the right token is always 1."""
 
