@@ -32,10 +32,8 @@ class LlamaBench:
             "--repetitions": 1,
             "--output": "json",
         }
-        command = [
-            self._program.absolute(),
-            *(str(word) for pair in flags.items() for word in pair),
-        ]
+        words = (str(word) for pair in flags.items() for word in pair)
+        command = [str(self._program.absolute()), *words]
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
         try:
             tests = json.loads(done.stdout)

@@ -45,9 +45,9 @@ def run(
     if llama_bench and rows > 1:
         raise GlmchatError("llama-bench decodes one token a step. Leave out --rows.")
     workload = Workload(prompt_tokens, tokens, context, rows)
-    peer = LlamaBench(llama_bench, gguf, workload) if llama_bench and gguf else None
+    peer = LlamaBench(llama_bench, gguf, workload).run if llama_bench and gguf else None
     with stderr_reporter() as report:
-        result = measure_speed(options, workload, runs, text, peer and peer.run, report)
+        result = measure_speed(options, workload, runs, text, peer, report)
     if as_json:
         print_json(result)
     else:

@@ -27,15 +27,28 @@ def native(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     def decorate(function: Callable[..., Any]) -> Any:
         with _cached(function) as is_cached:
             defaults = {"nogil": True, "cache": is_cached, "error_model": "numpy"}
-            return numba.njit(**{**defaults, **options})(function)
+            dispatcher = numba.njit(**{**defaults, **options})(function)
+        dispatcher._cache.save_overload = _excused(dispatcher._cache.save_overload)
+        return dispatcher
 
     return decorate
 
 
 def callback(function: Callable[..., Any], signature: str) -> Any:
     """Compile a function now, or load it, for native code to call at its `.address`."""
-    with _cached(function) as is_cached:
+    with _cached(function) as is_cached, contextlib.suppress(OSError):
         return numba.cfunc(signature, cache=is_cached, error_model="numpy")(function)
+    return numba.cfunc(signature, error_model="numpy")(function)
+
+
+def _excused(save: Callable[..., None]) -> Callable[..., None]:
+    """A full disk should cost another compilation, and not fail this one."""
+
+    def try_to_save(*arguments: Any) -> None:
+        with contextlib.suppress(OSError):
+            save(*arguments)
+
+    return try_to_save
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Kernels that pass once over rows of activations. A task is a row."""
 
 import functools
+import operator
 
 from glmchat.kernels.cpu.compiler import Bytes, Floats, Integer, Ints, Real
 from glmchat.kernels.cpu.values import F32, I32, Pointer, Value, Variable, whole
@@ -120,11 +121,11 @@ def _round_block(cpu: Cpu, block: Value, rounding: Rounding, out: Pointer) -> No
     scale = largest.view(F32).at_least(1e-20) / 127.0
     inverse = 1.0 / scale
     codes = [cpu.nearest(part * inverse) for part in parts]
-    total = functools.reduce(Value.__add__, codes)
+    total = functools.reduce(operator.add, codes)
     for order in neighbours:
         total += total.pick(order)
     quads = [
-        functools.reduce(Value.__or__, ((code & 255) << 8 * i for i, code in enumerate(half)))
+        functools.reduce(operator.or_, ((code & 255) << 8 * i for i, code in enumerate(half)))
         for half in (codes[:4], codes[4:])
     ]
     for index, vector in enumerate([*quads, scale.view(I32), total * -rounding.bias]):

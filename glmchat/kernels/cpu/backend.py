@@ -8,7 +8,6 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from glmchat.kernels.base import (
-    DECODE_ROWS,
     Array,
     CacheField,
     HeadRule,
@@ -18,19 +17,19 @@ from glmchat.kernels.base import (
     Rows,
 )
 from glmchat.kernels.cpu import activations, attention, choices, heads
-from glmchat.kernels.cpu.attention import Shape
 from glmchat.kernels.cpu.cores import default_threads
 from glmchat.kernels.cpu.multiplier import CpuMatrix, Multiplier, any_rows
 from glmchat.kernels.cpu.program import Program, compiled_choice
 from glmchat.kernels.cpu.targets import Target, host_targets
 from glmchat.kernels.cpu.team import Team
+from glmchat.kernels.cpu.tiles import Shape
 from glmchat.kernels.cpu.vocabulary import CACHE_LINE
 from glmchat.kernels.formats import HostMatrix, MlpEncoding
 from glmchat.kernels.host import HostBackend, allocate
 from glmchat.progress import Progress, Reporter, ignore
 
 _ARENA_BYTES = 64 << 20  # small matrices share huge pages
-_PREFILL_QUERIES = 32  # that meet a tile of the cache while it is near
+_PREFILL_QUERIES = 64  # that meet a tile of the cache while it is near
 _EVERY_POSITION = 1 << 31
 _CHOICES = (choices.choose_experts, choices.sort_picks, choices.plan_round)
 
@@ -69,7 +68,7 @@ class CpuBackend(HostBackend):
         self._team = Team(self.threads)
         report(Progress("compile", len(_CHOICES) + 1, len(_CHOICES) + 1, "steps"))
         self._program = Program(self.target, self.threads)
-        self._multiplier = Multiplier(self._program, is_exact)
+        self._multiplier = Multiplier(self._program, self)
         self._is_recording = False
         self._arena, self._arena_lock = allocate(0), threading.Lock()
 
@@ -212,24 +211,24 @@ class CpuBackend(HostBackend):
         program, count = self._program, len(out)
         all_heads, width = count * shape.groups * shape.heads, shape.value_width
         splits, block_rows, parts = 1, 1, out
-        if count <= DECODE_ROWS:
+        if not self.is_prefill(count):
             splits = attention.SPLITS
             parts = program.scratch("hidden", splits * out.size)
         elif selection is None:
             block_rows = max(1, min(_PREFILL_QUERIES // shape.heads, count // (4 * self.threads)))
-        stride = attention.statistics_width(self.target.lowering)
-        statistics = program.scratch("x", splits * all_heads * stride)
+        stride = attention.SOFTMAX_VECTORS * self.target.lowering.lanes
+        states = program.scratch("x", splits * all_heads * stride)
         program.add(
             attention.attend,
             splits * -(-count // block_rows),
             *(*queries, *_places(rows), *(field.offset for field in fields)),
             *(selection, _EVERY_POSITION if selection is None else selection.shape[1]),
-            *(count, block_rows, float(scale), parts, statistics),
+            *(count, block_rows, float(scale), parts, states),
             shape=shape,
             splits=splits,
             is_selected=selection is not None,
         )
-        arguments = (parts, statistics, all_heads, out)
+        arguments = (parts, states, all_heads, out)
         cost = splits * width // 4
         program.add(attention.merge, all_heads, *arguments, cost=cost, width=width, splits=splits)
 

@@ -13,6 +13,9 @@ from glmchat.kernels.formats import MLP_PARTS, PARTS
 from glmchat.kernels.jit import native
 
 _TAKEN, _WORST = -np.inf, -3e38  # ranks: of what cannot be picked, and the least of what can
+_X, _X_STRIDE, _X_ROWS, _OUT, _OUT_STRIDE, _SLOTS = map(
+    Job._fields.index, ("x", "x_stride", "x_rows", "out", "out_stride", "slots")
+)
 
 
 def choose_experts(arguments: int, first: int, last: int, _thread: int) -> None:
@@ -110,27 +113,24 @@ def plan_round(arguments: int, _first: int, _last: int, _thread: int) -> None:
     """Write the jobs for places [start, stop) of the sorted picks, and count experts and places.
 
     `models` holds a Job each for gate, up and down, as they would be at the round's first place.
+    Gate and up go to `inner`, and down to `outer`.
     """
     words = pointer(arguments, np.int64)
     addresses, ends = pointer(words[0], np.int64), pointer(words[1], np.int32)
     experts, start, stop, models = words[2], words[3], words[4], words[5]
-    inner_jobs, outer_jobs, counts = words[6], words[7], pointer(words[8], np.int64)
+    inner, outer, counts = words[6], words[7], pointer(words[8], np.int64)
     present, place = 0, start
     for expert in range(experts):
         size = min(ends[expert], stop) - place
         if size <= 0:
             continue
         for matrix in range(3):
-            jobs, index = (
-                (inner_jobs, 2 * present + matrix) if matrix < 2 else (outer_jobs, present)
-            )
+            jobs, index = (inner, 2 * present + matrix) if matrix < 2 else (outer, present)
             job = pointer(jobs + 8 * JOB_WORDS * index, np.int64)
-            model = pointer(models + 8 * JOB_WORDS * matrix, np.int64)
             for word in range(JOB_WORDS):
-                is_part = word < PARTS
-                job[word] = (
-                    addresses[(3 * expert + matrix) * PARTS + word] if is_part else model[word]
-                )
+                job[word] = pointer(models, np.int64)[matrix * JOB_WORDS + word]
+            for part in range(PARTS):
+                job[part] = addresses[expert * MLP_PARTS + matrix * PARTS + part]
             job[_X] += (place - start) * job[_X_STRIDE]
             job[_X_ROWS] = size
             if job[_SLOTS]:
@@ -141,11 +141,6 @@ def plan_round(arguments: int, _first: int, _last: int, _thread: int) -> None:
     counts[0], counts[1] = present, place - start
 
 
-_X, _X_STRIDE, _X_ROWS, _OUT, _OUT_STRIDE, _SLOTS = map(
-    Job._fields.index, ("x", "x_stride", "x_rows", "out", "out_stride", "slots")
-)
-
-
 def choose_positions(arguments: int, first: int, last: int, _thread: int) -> None:
     """A task is a row. Its cut-off is found a byte at a time, in 256 words of `scratch`."""
     words = pointer(arguments, np.int64)
@@ -153,10 +148,8 @@ def choose_positions(arguments: int, first: int, last: int, _thread: int) -> Non
     all_out, most, scratch = words[3], words[4], words[5]
     for row in range(first, last):
         scores = pointer(all_scores + 4 * row * stride, np.int32)
-        out, tally = (
-            pointer(all_out + 4 * row * most, np.int32),
-            pointer(scratch + 1024 * row, np.int32),
-        )
+        out = pointer(all_out + 4 * row * most, np.int32)
+        tally = pointer(scratch + 1024 * row, np.int32)
         length = positions[row] + 1
         cut, ties = 0, min(most, length)
         for shift in range(24, -8, -8):

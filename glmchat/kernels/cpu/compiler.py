@@ -15,6 +15,7 @@ from llvmlite import ir
 
 from glmchat.kernels.cpu.targets import Target
 from glmchat.kernels.cpu.values import F32, F64, I8, I32, I64, Pointer, Value
+from glmchat.kernels.cpu.vocabulary import CACHE_LINE
 from glmchat.kernels.jit import cache_folder
 
 # A kernel's positional parameters arrive when it runs, as 64-bit words of these types. Its
@@ -57,6 +58,7 @@ def compile_kernel(kernel: Kernel, target: Target, name: str, **constants: Any) 
     module.triple = target.triple
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * 4), name)
     function.attributes.add("nounwind")
+    function.attributes.alignstack = CACHE_LINE  # or spilled vectors straddle two lines
     cpu = target.lowering(function)
     parameters = list(inspect.signature(kernel).parameters.values())[1:]
     types = [get_args(one.annotation) for one in parameters if one.kind is not one.KEYWORD_ONLY]
@@ -64,12 +66,15 @@ def compile_kernel(kernel: Kernel, target: Target, name: str, **constants: Any) 
     kernel(cpu, *arguments, **constants)
     cpu.finish()
 
-    with _machine(target) as machine, llvm.create_context() as context:
-        with llvm.parse_assembly(str(module), context) as parsed:
-            parsed.data_layout = str(machine.target_data)
-            parsed.verify()
-            _optimize(parsed, machine)
-            return machine.emit_object(parsed)
+    with (
+        _machine(target) as machine,
+        llvm.create_context() as context,
+        llvm.parse_assembly(str(module), context) as parsed,
+    ):
+        parsed.data_layout = str(machine.target_data)
+        parsed.verify()
+        _optimize(parsed, machine)
+        return machine.emit_object(parsed)
 
 
 def _argument(word: Value, holder: type, kind: ir.Type) -> Value | Pointer:

@@ -5,17 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from glmchat.kernels.base import DECODE_ROWS
+from glmchat.kernels.base import Backend
 from glmchat.kernels.cpu import activations, choices
+from glmchat.kernels.cpu.compiler import Kernel
 from glmchat.kernels.cpu.jobs import JOB_WORDS, Job
-from glmchat.kernels.cpu.panels import PANEL_VECTORS, multiply_packed, panel_bytes
+from glmchat.kernels.cpu.panels import multiply_packed, panel_bytes, panel_outputs
 from glmchat.kernels.cpu.products import TASK_OUTPUTS, multiply
 from glmchat.kernels.cpu.program import Program
 from glmchat.kernels.cpu.weights import Rounding, rounding_for
 from glmchat.kernels.formats import Encoding, MlpEncoding
 
 _ROUND_PICKS = 1024  # experts work through this many picks at a time, which bounds their memory
-_PACKED_ROWS = 8  # the rows an expert must expect before packing its weights pays
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,8 @@ def any_rows(encoding: Encoding) -> Encoding:
 
 
 class Multiplier:
-    def __init__(self, program: Program, is_exact: bool) -> None:
-        self._program, self._is_exact = program, is_exact
-        self._roundings: dict[tuple[Encoding, bool], Rounding | None] = {}
+    def __init__(self, program: Program, backend: Backend) -> None:
+        self._program, self._backend = program, backend
 
     def dense(
         self,
@@ -58,7 +57,7 @@ class Multiplier:
         operand = None
         for matrix, out in products:
             encoding, outputs = matrix.encoding, matrix.encoding.rows // heads
-            rounding = self._rounding(encoding, is_packed=rows > DECODE_ROWS)
+            rounding = self._rounding(encoding, rows)
             if operand is None or operand.rounding != rounding:
                 operand = Operand(x, x.strides[-2] if heads > 1 else _row_stride(x), None)
                 if rounding:
@@ -90,19 +89,15 @@ class Multiplier:
         out: np.ndarray,
     ) -> None:
         program, experts, (rows, count) = self._program, len(addresses), picks.shape
-        inner, width, most = (
-            encoding.gate.rows,
-            encoding.gate.columns,
-            min(picks.size, _ROUND_PICKS),
-        )
-        is_packed = rows > DECODE_ROWS and picks.size >= _PACKED_ROWS * experts
+        inner, width = encoding.gate.rows, encoding.gate.columns
+        most = min(picks.size, _ROUND_PICKS)
         ends = program.scratch("ends", experts, np.int32)
         slots, sources = program.scratch("slots", 2 * picks.size, np.int32).reshape(2, -1)
         program.add_choice(
             choices.sort_picks, 1, picks, addresses, experts, rows, count, ends, slots, sources
         )
-        inputs = self._reserve("x", most, width, self._rounding(encoding.gate, is_packed))
-        gated = self._reserve("gated", most, inner, self._rounding(encoding.down, is_packed))
+        inputs = self._reserve("x", most, width, self._rounding(encoding.gate, rows))
+        gated = self._reserve("gated", most, inner, self._rounding(encoding.down, rows))
         hidden = program.scratch("hidden", 2 * most * inner).reshape(most, 2, inner)
         models = np.array(
             [
@@ -127,11 +122,10 @@ class Multiplier:
                 encoding.down, gated.rounding, outer_jobs, 1, encoding.down.rows, times=present
             )
 
-    def _rounding(self, encoding: Encoding, is_packed: bool) -> Rounding | None:
-        key = encoding, is_packed
-        if not self._is_exact and key not in self._roundings:
-            self._roundings[key] = rounding_for(encoding, self._program.target.lowering, is_packed)
-        return self._roundings.get(key)
+    def _rounding(self, encoding: Encoding, rows: int) -> Rounding | None:
+        if self._backend.is_exact:
+            return None
+        return rounding_for(encoding, self._program.target, self._backend.is_prefill(rows))
 
     def _reserve(self, purpose: str, rows: int, columns: int, rounding: Rounding | None) -> Operand:
         stride = rounding.row_bytes(columns) if rounding else 4 * columns
@@ -171,9 +165,10 @@ class Multiplier:
     ) -> None:
         """`kept` is memory that only the jobs name, which the step must keep alive."""
         program, arguments = self._program, [jobs, outputs, float(scale), adds]
-        kernel, size = multiply, TASK_OUTPUTS
+        kernel: Kernel = multiply
+        size = TASK_OUTPUTS
         if rounding and rounding.shared_lanes > 1:
-            kernel, size = multiply_packed, PANEL_VECTORS * program.target.lowering.lanes
+            kernel, size = multiply_packed, panel_outputs(rounding)
             memory = program.threads * panel_bytes(encoding.columns, rounding)
             arguments.append(program.scratch("panels", memory, np.uint8))
         program.add(

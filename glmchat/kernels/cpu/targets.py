@@ -7,7 +7,7 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from glmchat.kernels.cpu.values import F32, I8, I16, I32, Value
-from glmchat.kernels.cpu.vocabulary import Cpu
+from glmchat.kernels.cpu.vocabulary import Cpu, Pair
 from glmchat.kernels.jit import host_features
 
 
@@ -18,15 +18,23 @@ class Avx2(Cpu):
         entries = self.vector([*table] * 2, I8)
         return self.call("llvm.x86.avx2.pshuf.b", nibbles.raw.type, entries, nibbles)
 
-    def small_dot(self, total: Value, weights: Value, x: Value) -> Value:
-        pairs = self.call("llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), weights, x)
-        ones = self.vector([1] * 16, I16)
-        return total + self.call("llvm.x86.avx2.pmadd.wd", total.raw.type, pairs, ones)
+    def small_dot(self, total: Value, weights: Pair, x: Pair) -> Value:
+        first, second = map(self._sum_pairs, weights, x)
+        return total + self._widen(first + second)
 
-    def signed_dot(self, total: Value, weights: Value, x: Value) -> Value:
+    def byte_dot(self, total: Value, weights: Pair, x: Pair) -> Value:
         # Biased weights would saturate the 16-bit pairs, so their signs move to x.
-        signed = self.call("llvm.x86.avx2.psign.b", x.raw.type, x, weights)
-        return self.small_dot(total, (weights < 0).choose(0 - weights, weights), signed)
+        for left, right in zip(weights, x, strict=True):
+            signed = self.call("llvm.x86.avx2.psign.b", right.raw.type, right, left)
+            total += self._widen(self._sum_pairs((left < 0).choose(0 - left, left), signed))
+        return total
+
+    def _sum_pairs(self, unsigned: Value, signed: Value) -> Value:
+        return self.call("llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), unsigned, signed)
+
+    def _widen(self, sums: Value) -> Value:
+        ones = self.vector([1] * 16, I16)
+        return self.call("llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), sums, ones)
 
 
 class Avx512Vnni(Cpu):
@@ -38,12 +46,11 @@ class Avx512Vnni(Cpu):
         entries = self.vector([*table] * 4, I8)
         return self.call("llvm.x86.avx512.pshuf.b.512", nibbles.raw.type, entries, nibbles)
 
-    def small_dot(self, total: Value, weights: Value, x: Value) -> Value:
+    def byte_dot(self, total: Value, weights: Pair, x: Pair) -> Value:
         name = "llvm.x86.avx512.vpdpbusd.512"
-        return self.call(name, total.raw.type, total, weights.view(I32), x.view(I32))
-
-    def signed_dot(self, total: Value, weights: Value, x: Value) -> Value:
-        return self.small_dot(total, weights ^ -128, x)
+        for left, right in zip(weights, x, strict=True):
+            total = self.call(name, total.raw.type, total, left.view(I32), right.view(I32))
+        return total
 
 
 class WithoutHalves(Cpu):

@@ -27,6 +27,8 @@ from glmchat.kernels.cpu.values import (
     Value,
 )
 
+Pair = Sequence[Value]  # two vectors of bytes
+
 CACHE_LINE = 64
 _ROUNDER = 1.5 * 2**23  # adding it leaves a float32's nearest integer in the low bits
 _ROUNDER_BITS = 0x4B400000
@@ -35,7 +37,7 @@ _ROUNDER_BITS = 0x4B400000
 class Cpu:
     lanes = 4  # float32 values in a vector register
     registers = 16
-    byte_bias = 0  # what `signed_dot` adds to each weight
+    byte_bias = 0  # 128 where `byte_dot` takes unsigned weights
 
     def __init__(self, function: ir.Function) -> None:
         self._builder = builder = ir.IRBuilder(function.append_basic_block())
@@ -181,16 +183,21 @@ class Cpu:
             result = self._builder.insert_element(result, entry.raw, I32(lane))
         return nibbles.wrap(result)
 
-    def small_dot(self, total: Value, weights: Value, x: Value) -> Value:
-        """As `signed_dot`, for weights from 0 to 63, and with no bias."""
-        return self.signed_dot(total, weights, x)
+    def small_dot(self, total: Value, weights: Pair, x: Pair) -> Value:
+        """As `byte_dot`, for weights from 0 to 63."""
+        return self.byte_dot(total, weights, x)
 
-    def signed_dot(self, total: Value, weights: Value, x: Value) -> Value:
-        """Add to each int32 lane its four bytes' (weight + byte_bias) * x. No x is -128."""
-        products = weights.to(I16) * x.to(I16)
-        pairs = products.pick(range(0, x.lanes, 2)) + products.pick(range(1, x.lanes, 2))
-        even, odd = (pairs.pick(range(first, pairs.lanes, 2)).to(I32) for first in (0, 1))
-        return total + (even + odd)
+    def byte_dot(self, total: Value, weights: Pair, x: Pair) -> Value:
+        """Add to each int32 lane the products of its eight bytes. No x is -128."""
+        for left, right in zip(weights, x, strict=True):
+            pairs = _add_neighbours(left.to(I16) * right.to(I16), I16)
+            total += _add_neighbours(pairs, I32)
+        return total
+
+
+def _add_neighbours(x: Value, kind: ir.Type) -> Value:
+    even, odd = (x.pick(range(first, x.lanes, 2)).to(kind) for first in (0, 1))
+    return even + odd
 
 
 def _exchange(a: Value, b: Value, width: int) -> tuple[Value, Value]:

@@ -1,10 +1,11 @@
 """Reads each format where it lies: as float32, or as bytes for integer dot products."""
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from glmchat.kernels.cpu.targets import Target
 from glmchat.kernels.cpu.values import (
-    BITS,
     F32,
     I8,
     I16,
@@ -12,10 +13,9 @@ from glmchat.kernels.cpu.values import (
     Pointer,
     Span,
     Value,
-    Variable,
     whole,
 )
-from glmchat.kernels.cpu.vocabulary import Cpu
+from glmchat.kernels.cpu.vocabulary import Cpu, Pair
 from glmchat.kernels.formats import E2M1, Encoding, Format
 
 LANE_COLUMNS = 8  # a block is two vectors of bytes, so an int32 lane sums eight columns
@@ -42,9 +42,10 @@ class Rounding:
         return -(-columns // block) * 2 * block
 
 
-def rounding_for(encoding: Encoding, cpu: type[Cpu], is_packed: bool) -> Rounding | None:
+@functools.cache
+def rounding_for(encoding: Encoding, target: Target, is_packed: bool) -> Rounding | None:
     """Return None for weights that integer dot products cannot take."""
-    block, group = LANE_COLUMNS * cpu.lanes, encoding.group
+    block, group = LANE_COLUMNS * target.lowering.lanes, encoding.group
     if encoding.is_float or encoding.format is Format.FP8:
         return None
     if block % group and not _has_one_scale(encoding, block):
@@ -54,7 +55,7 @@ def rounding_for(encoding: Encoding, cpu: type[Cpu], is_packed: bool) -> Roundin
         order = [*columns[::2], *columns[1::2]]
         bias = 8 if encoding.format is Format.INT4 else _E2M1_BIAS
     else:
-        order, bias = [*columns], cpu.byte_bias
+        order, bias = [*columns], target.lowering.byte_bias
         if not _has_one_scale(encoding, block):  # then a lane must keep to one group
             order.sort(key=lambda column: column & 4)
     return Rounding(tuple(order), bias, min(group, 32) // LANE_COLUMNS if is_packed else 1)
@@ -65,7 +66,7 @@ def _has_one_scale(encoding: Encoding, block: int) -> bool:
 
 
 class Block(NamedTuple):
-    halves: tuple[Value, Value]  # bytes, in the order of a Rounding
+    halves: Pair  # in the order of a Rounding
     scales: Value
 
 
@@ -107,7 +108,7 @@ class WeightRow:
             if encoding.format in _E2M1_FORMATS:
                 first, second = (cpu.look_up(_E2M1_BYTES, half) for half in (first, second))
         else:
-            quads = self.codes[span].view(I32)
+            quads = (self.codes[span] ^ -cpu.byte_bias).view(I32)
             lanes = range(quads.lanes)
             parts = (lanes[: cpu.lanes], lanes[cpu.lanes :])
             first, second = (
@@ -126,8 +127,6 @@ class WeightRow:
         cpu, encoding = self._cpu, self._encoding
         present = min(groups, -(-span.count // encoding.group))
         scales = self._scales[whole(span.start // encoding.group, present)]
-        if BITS[scales.kind] == 8:
-            scales = scales.part(0, max(present, 4))
         if encoding.format is Format.MXFP4:
             scales = (scales.to(I32, is_signed=False) << 23).view(F32)
         elif encoding.format is Format.NVFP4:
@@ -144,9 +143,9 @@ def gain(encoding: Encoding, overall: Value, scale: Value, is_rounded: bool) -> 
     return scale * Pointer.at(overall, F32)[0] if encoding.format is Format.NVFP4 else scale
 
 
-def add_dot(cpu: Cpu, encoding: Encoding, total: Variable, weights: Value, x: Value) -> None:
-    dot = cpu.signed_dot if encoding.bits == 8 else cpu.small_dot
-    total.value = dot(total.value, weights.view(I8), x.view(I8))
+def add_dot(cpu: Cpu, encoding: Encoding, total: Value, weights: Pair, x: Pair) -> Value:
+    dot = cpu.byte_dot if encoding.bits == 8 else cpu.small_dot
+    return dot(total, [half.view(I8) for half in weights], [half.view(I8) for half in x])
 
 
 def _widen_e4m3(cpu: Cpu, codes: Value) -> Value:

@@ -1,0 +1,126 @@
+"""The team of threads: how many there are, and how they work, rest and end."""
+
+import gc
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import numpy as np
+import psutil
+import pytest
+
+from glmchat.kernels.cpu.backend import CpuBackend
+from glmchat.kernels.cpu.cores import default_threads
+from tests.kernels.ops import Inputs
+
+
+def helpers():
+    return {thread for thread in threading.enumerate() if thread.name == "glmchat-cpu"}
+
+
+def counting(backend):
+    """Return a recording of many small shared steps, and the buffer that they all add to."""
+    inputs = Inputs(backend)
+    x, matrix, out = inputs.normal(3, 192), inputs.matrix("int8", 600, 192), backend.zeros((3, 600))
+
+    def operations():
+        for _ in range(200):
+            backend.linear_add(x, matrix, 1.0, out)
+
+    return backend.record(operations), out
+
+
+def total_on(threads):
+    with closing(CpuBackend(False, threads)) as backend:
+        replay, out = counting(backend)
+        with ThreadPoolExecutor(1) as elsewhere:
+            for _ in range(10):
+                replay()
+                elsewhere.submit(replay).result()
+        return out
+
+
+def test_every_task_runs_once_whatever_the_threads_and_with_teams_side_by_side():
+    with ThreadPoolExecutor() as pool:
+        alone, *shared = pool.map(total_on, (1, 2, 3, 9))
+    assert alone.all()
+    for total in shared:
+        np.testing.assert_array_equal(total, alone)
+
+
+def test_helpers_rest_between_replies_and_wake_for_the_next():
+    before = helpers()
+    with closing(CpuBackend(False, 2)) as backend:
+        helper = psutil.Process((helpers() - before).pop().native_id)
+        replay, _ = counting(backend)
+
+        def falls_asleep():
+            deadline = time.monotonic() + 60
+            while helper.status() != psutil.STATUS_SLEEPING and time.monotonic() < deadline:
+                time.sleep(0.01)
+            return helper.status() == psutil.STATUS_SLEEPING
+
+        replay()
+        assert falls_asleep()
+        sleeps = helper.num_ctx_switches().voluntary
+        replay()
+        assert falls_asleep()
+        assert helper.num_ctx_switches().voluntary > sleeps
+
+
+@pytest.mark.parametrize("is_closed", [True, False], ids=["closed", "dropped"])
+def test_threads_and_descriptors_are_given_back(is_closed):
+    gc.collect()
+    before = helpers(), psutil.Process().num_fds()
+    backend = CpuBackend(False, 3)
+    assert len(helpers() - before[0]) == 2
+    if is_closed:
+        backend.close()
+        backend.close()
+    else:
+        del backend
+        gc.collect()
+    assert (helpers(), psutil.Process().num_fds()) == before
+
+
+def test_a_failed_recording_leaves_no_steps_behind():
+    with closing(CpuBackend(False, 1)) as backend:
+        ones, out = backend.constant(np.ones(4, np.float32)), backend.zeros((4,))
+
+        def operations():
+            backend.copy(ones, out)
+            raise KeyboardInterrupt
+
+        with pytest.raises(KeyboardInterrupt):
+            backend.record(operations)
+        backend.copy(out, ones)
+        assert not ones.any()
+
+
+V1 = "sys/fs/cgroup/cpu/cpu.cfs"
+
+
+@pytest.mark.parametrize(
+    ("allowed", "cgroup", "files", "threads"),
+    [
+        (range(16), "0::/", {"sys/fs/cgroup/cpu.max": "max 100000"}, 8),
+        ([0, 8, 1], "", {}, 2),
+        (range(16), "0::/", {"sys/fs/cgroup/cpu.max": "250000 100000"}, 3),
+        (range(16), "0::/a/b", {"sys/fs/cgroup/a/cpu.max": "20000 100000"}, 1),
+        (range(16), "3:cpu,cpuacct:/x", {f"{V1}_quota_us": "400", f"{V1}_period_us": "100"}, 4),
+        (range(16), "3:cpu,cpuacct:/", {f"{V1}_quota_us": "-1", f"{V1}_period_us": "100"}, 8),
+    ],
+    ids=["cores", "affinity", "quota", "a parent's quota", "v1 quota", "v1 without one"],
+)
+def test_threads_follow_cores_affinity_and_quota(
+    tmp_path, monkeypatch, allowed, cgroup, files, threads
+):
+    siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    topology = {siblings.format(cpu): f"{cpu % 8},{cpu % 8 + 8}" for cpu in range(16)}
+    for name, text in {**topology, **files, "proc/self/cgroup": cgroup}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed), raising=False)
+    assert default_threads(tmp_path) == threads
