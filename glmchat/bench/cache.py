@@ -14,14 +14,13 @@ def replay(policy: Policy, steps: Iterable[np.ndarray], top: Tier) -> np.ndarray
     """Run steps of [rows, layers, picks], and count the experts that were found in each Tier."""
     found = np.zeros(len(Tier), np.int64)
     for step in steps:
-        policy.age()
-        layers = step.shape[1]
-        first_keys = np.arange(layers)[:, None] * (len(policy.tiers) // layers)
-        for picks in (step + first_keys).swapaxes(0, 1):
-            keys = picks[0] if len(picks) == 1 else np.unique(picks)
+        per_layer = len(policy.tiers) // step.shape[1]
+        first_keys = np.arange(0, len(policy.tiers), per_layer)
+        by_layer = (step + first_keys[:, None]).swapaxes(0, 1)
+        for first, picks in zip(first_keys.tolist(), by_layer, strict=True):
+            keys = np.sort(picks[0]) if len(picks) == 1 else np.unique(picks)
             found += np.bincount(policy.tiers[keys], minlength=len(Tier))
-            policy.credit(keys)
-            policy.protect(keys)
+            policy.use(slice(first, first + per_layer), keys)
             policy.admit(keys.tolist(), top)
     return found
 

@@ -43,7 +43,10 @@ def stream(
         Place, typer.Option(help="The lowest tier; ram and vram hold every expert, folded.")
     ] = Place.disk,
     drive_gbps: Annotated[
-        float | None, typer.Option(min=0.01, metavar="X", help="Simulate a drive of this rate.")
+        float | None,
+        typer.Option(
+            min=0.01, metavar="X", help="Simulate a drive: in RAM, or by slowing --folder's."
+        ),
     ] = None,
     folder: FolderFlag = None,
     layers: Annotated[

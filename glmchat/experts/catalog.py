@@ -88,6 +88,9 @@ class Catalog:
     def first_file(self) -> Path:
         return self._extents[0][0].path
 
+    def keys_of(self, layer: int) -> slice:
+        return slice(layer * self.per_layer, (layer + 1) * self.per_layer)
+
     def plan_read(self, key: int) -> tuple[Layout, list[Piece]]:
         """Cover an expert with aligned reads; parts that touch in a file are read together."""
         extents = self._extents[key]

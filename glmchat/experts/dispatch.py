@@ -116,8 +116,8 @@ class Dispatcher:
         per_layer = self._catalog.per_layer
         if layer == self._catalog.layers or picks < _READ_AHEAD_PICKS * per_layer:
             return []
-        keys = np.arange(layer * per_layer, (layer + 1) * per_layer)
-        return keys[np.argsort(-self.tiers.policy.scores[keys], kind="stable")].tolist()
+        among = self._catalog.keys_of(layer)
+        return (among.start + np.argsort(-self.tiers.policy.scores[among], kind="stable")).tolist()
 
     def _compute(self, wave: Wave, rows: int, after_fetch: bool) -> None:
         self._orders.rotate()

@@ -9,7 +9,7 @@ from glmchat.experts.counters import Tier
 
 # An expert's score is two decayed counts of its uses. On GLM-5.2's routes the short one suits
 # VRAM and the long one RAM; together they miss less in both than any single half-life does.
-_HALF_LIVES = np.array([[4.0], [32.0]])  # steps
+_HALF_LIVES = np.array([[4.0], [32.0]])  # passes of its layer
 _WEIGHTS = np.array([[1.0], [0.3]])
 _DECAY = 0.5 ** (1 / _HALF_LIVES)
 _FLOOR = 1e-200  # subnormal numbers are slow
@@ -32,23 +32,25 @@ class Policy:
     def has_room(self, tier: int) -> bool:
         return self.filled[tier] < self.capacity[tier]
 
-    def age(self) -> None:
-        """Begin a step."""
-        self._counts *= _DECAY
-        self._counts += _FLOOR
-        self._counts.sum(axis=0, out=self.scores)
-        for tier in self._evictable:
-            self._evictable[tier] = np.where(self.tiers == int(tier), self.scores, np.inf)
+    def use(self, among: slice, keys: np.ndarray, uses: np.ndarray | float = 1.0) -> None:
+        """Count the uses of distinct experts, as the layers that hold the keys `among` are passed.
 
-    def credit(self, keys: np.ndarray, uses: np.ndarray | float = 1.0) -> None:
-        """Count uses of distinct experts."""
+        A layer's scores decay only then, or the layers still to come would seem the staler ones.
+        The used experts cannot be evicted until they have been placed again.
+        """
+        counts = self._counts[:, among]
+        counts *= _DECAY
+        counts += _FLOOR
         self._counts[:, keys] += _WEIGHTS * uses
-        self.scores[keys] += _WEIGHTS.sum() * uses
-
-    def protect(self, keys: np.ndarray) -> None:
-        """Keep experts where they are until they are placed again, or the next step begins."""
+        counts.sum(axis=0, out=self.scores[among])
+        self.unprotect(among)
         for evictable in self._evictable.values():
             evictable[keys] = np.inf
+
+    def unprotect(self, among: slice = slice(None)) -> None:
+        tiers, scores = self.tiers[among], self.scores[among]
+        for tier, evictable in self._evictable.items():
+            evictable[among] = np.where(tiers == int(tier), scores, np.inf)
 
     def admit(self, keys: Sequence[int], top: Tier, in_place: Collection[int] = ()) -> Moves:
         """Lift used experts, but those `in_place`, to `top`, and evict the lowest scores.

@@ -64,7 +64,7 @@ class Tiers:
         ahead: Sequence[int] = (),
         in_place: Sequence[int] = (),
     ) -> Iterator[Wave]:
-        """Yield distinct experts in waves as they arrive; the first holds the hits, if any.
+        """Yield distinct experts of one layer in waves as they arrive. The first has the hits.
 
         The caller issues a wave's operations before asking for the next, and calls `settle` after
         the last. A sweep, which is a prefill, evicts nothing. `ahead` is fetched for the next call
@@ -95,7 +95,7 @@ class Tiers:
     def count_resident(self, counts: np.ndarray) -> None:
         """Take in how often each expert was picked in a step that needed no delivery."""
         keys = counts.nonzero()[0]
-        self.policy.credit(keys)
+        self.policy.use(slice(None), keys)
         self.pick_counts += counts.reshape(self.pick_counts.shape)
         if self.top == Tier.VRAM:
             self.counters.vram_hits += len(keys)
@@ -106,6 +106,7 @@ class Tiers:
         """After a step that did not finish, forget whatever was on its way."""
         self.mover.finish_reads()
         self._delivered, self._ahead = [], ()
+        self.policy.unprotect()
         staged = [key for key in self.mover.ram.held if not self.policy.tiers[key]]
         staged += [key for key in self.pool.held if self.policy.tiers[key] != self.top]
         self._apply({key: int(self.policy.tiers[key]) for key in staged})
@@ -129,7 +130,7 @@ class Tiers:
         for key, tier in moves.items():
             self.policy.place(key, tier)
         self.policy.capacity[self.top] = self.pool.capacity
-        self.policy.age()
+        self.policy.unprotect()
         self._apply(moves | self.policy.evict())
 
     def _queue(self, missing: Sequence[int], ahead: Sequence[int]) -> tuple[deque[int], deque[int]]:
@@ -186,8 +187,7 @@ class Tiers:
         return wave
 
     def _account(self, keys: np.ndarray, tiers: list[int], uses: np.ndarray | float) -> None:
-        self.policy.credit(keys, uses)
-        self.policy.protect(keys)
+        self.policy.use(self.catalog.keys_of(int(keys[0]) // self.catalog.per_layer), keys, uses)
         read = [key for key, tier in zip(keys.tolist(), tiers, strict=True) if not tier]
         self.counters.vram_hits += tiers.count(Tier.VRAM)
         self.counters.ram_hits += tiers.count(Tier.RAM)

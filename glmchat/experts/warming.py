@@ -25,7 +25,7 @@ class Warmer:
         self._usage = self._read_history()
         if self._usage.any():
             uses = _HISTORY_WEIGHT * self._usage / self._usage.max()
-            tiers.policy.credit(np.arange(len(uses)), uses)
+            tiers.policy.use(slice(None), np.arange(len(uses)), uses)
         # Without a history, every layer gets an equal share.
         ids = np.arange(len(self._usage)) % tiers.catalog.per_layer
         self._order = np.lexsort((ids, -self._usage))

@@ -177,7 +177,6 @@ class Decoder:
             try:
                 for context, tokens in additions:
                     context.reserve(len(tokens))
-                tiers.policy.age()
                 yield
                 tiers.settle()
             except BaseException:

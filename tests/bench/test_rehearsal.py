@@ -41,7 +41,7 @@ TRACE = generate_trace(layers=2, experts=32, picks=4)
 def run(tmp_path, device):
     def run_small(script, cpu_assist="off", **scenario):
         options = ModelOptions(device=device, vram_slots=10, ram_slots=14, cpu_assist=cpu_assist)
-        scenario = Scenario(folder=tmp_path, config=SMALL, folds=24, **scenario)
+        scenario = Scenario(config=SMALL, folds=24, **{"folder": tmp_path} | scenario)
         return rehearse(scenario, script, options, TRACE, ignore)
 
     return run_small
@@ -55,7 +55,7 @@ def quick_gauges(monkeypatch):
 
 def test_every_scenario_gives_the_same_finite_logits(run, device):
     script = Script(tokens=12, contexts=(40,))
-    scenarios = [{}, {"drive_rate": 1e9}, {"experts_in": "ram"}]
+    scenarios = [{}, {"drive_rate": 1e9, "folder": None}, {"experts_in": "ram"}]
     scenarios += [{"experts_in": "vram"}] * (device == "cuda")
     scenes = [run(script, **scenario)["scenes"][0] for scenario in scenarios]
     assert len({scene["logits"] for scene in scenes}) == 1

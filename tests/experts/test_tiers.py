@@ -72,7 +72,6 @@ def tiers_of(shelf, vram_slots, ram_slots, staging=2, delay=0.0):
 def run_step(shelf, tiers, picks, is_sweep=False):
     """Do what a pass does, with a check of each slot's bytes for a kernel."""
     link = tiers.mover.link
-    tiers.policy.age()
     for layer, ids in enumerate(picks):
         keys = np.sort(ids) + layer * PER_LAYER
         following = range((layer + 1) * PER_LAYER, min(layer + 2, LAYERS) * PER_LAYER)

@@ -21,8 +21,8 @@ from glmchat.units import format_size
 class SimulatedDrive(Drive):
     """Serves one read at a time at a fixed rate, however many are waiting."""
 
-    def __init__(self, rate: float) -> None:
-        super().__init__(is_direct=False)
+    def __init__(self, rate: float, is_direct: bool) -> None:
+        super().__init__(is_direct=is_direct)
         self._rate = rate
         self._free_at = 0.0
         self._queue = threading.Lock()
@@ -50,7 +50,7 @@ def keep_on_disk(weights: RandomWeights, report: Reporter) -> None:
 def kept_in_memory(weights: RandomWeights) -> Iterator[None]:
     """Point `weights` at a file that lives in RAM and vanishes with the process."""
     if not hasattr(os, "memfd_create"):
-        raise GlmchatError("A simulated drive needs Linux. Leave --drive-gbps out.")
+        raise GlmchatError("A file in memory needs Linux. Give --folder too.")
     with open(os.memfd_create("experts"), "wb") as file:
         weights.write_experts(file)
         file.flush()

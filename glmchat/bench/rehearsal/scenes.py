@@ -53,8 +53,10 @@ class Scenes:
         }
 
     def prefill(self, tokens: int) -> Figures:
-        first = self._trace.warm_tokens
-        seating.warm(self._model.experts, self._trace.tokens[:first, None])
+        first = max(1, self._trace.warm_tokens)
+        seating.warm(self._model.experts, self._trace.tokens[: first - 1, None])
+        self._stage.cue(self._trace.tokens, first - 1)
+        self._reply(1, ReplyOptions(max_tokens=1, draft="off"))  # compiles the kernels
         self._stage.cue(self._trace.tokens, first)
         before, began = replace(self._model.experts.counters), time.perf_counter()
         self._reply(tokens, ReplyOptions(max_tokens=1, draft="off"))

@@ -35,6 +35,11 @@ class Scenario:
     config: dict[str, Any] = field(default_factory=lambda: OUTLINES["glm-5.2"])
     folds: int = 864  # 17.3 GB
 
+    @property
+    def is_file_in_memory(self) -> bool:
+        """A simulated drive with a folder slows that folder's real one down instead."""
+        return bool(self.drive_rate) and not self.folder
+
 
 class Rehearsal:
     """Holds an engine whose tiers `warm` prepares, and the routes to run on it."""
@@ -50,7 +55,7 @@ class Rehearsal:
         folder = scenario.folder or paths.cache_dir()
         self.weights = RandomWeights(self.config, folder / "rehearsal-experts.bin", scenario.folds)
         with ExitStack() as resources:
-            if scenario.drive_rate:
+            if scenario.is_file_in_memory:
                 resources.enter_context(kept_in_memory(self.weights))
             self._language = Path(resources.enter_context(tempfile.TemporaryDirectory()))
             write_language(self._language, self.config["vocab_size"])
@@ -62,12 +67,13 @@ class Rehearsal:
         scenario = self.scenario
         blueprint = self.blueprint = Blueprint(self.weights, options)
         plan = self._plan(blueprint, options, report)
-        if not scenario.drive_rate:
+        if not scenario.is_file_in_memory:
             keep_on_disk(self.weights, report)
         model = build_model(blueprint, plan, options, report)
         model.name, model.folder, model.can_draft = "rehearsal", self._language, False
         if scenario.drive_rate:
-            model.experts.mover.readers.drive = SimulatedDrive(scenario.drive_rate)
+            drive = SimulatedDrive(scenario.drive_rate, is_direct=not scenario.is_file_in_memory)
+            model.experts.mover.readers.drive = drive
         if scenario.experts_in != "disk":
             seating.seat_all(model.experts, Tier[scenario.experts_in.upper()], scenario.folds)
         self.stage = Stage(model)
