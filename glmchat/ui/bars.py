@@ -39,6 +39,8 @@ class KeyBar(Canvas):
 
     def draw(self, width: int, height: int) -> list[Line]:
         line = self._chips(["help", *self._states])
+        if width_of(line) > width:  # the state of the other two can be seen anyway
+            return [fit(self._chips(["help", "think", "draft"]), width)]
         for more in ("map", "model", "new", "quit"):
             if width_of(longer := (*line, *self._chips([more]))) <= width:
                 line = longer

@@ -152,5 +152,5 @@ class Loads:
 
     def forecast(self, options, held):
         if options.model == "glm-5.2":
-            return False, "It needs 408 GiB of disk, and 90.0 GiB is free."
+            return False, "Only 90.0 GiB is free."
         return True, "about 40 tok/s, limited by memory"

@@ -21,11 +21,11 @@ _TIER_NAMES = {Tier.VRAM: "VRAM", Tier.RAM: "RAM", Tier.DISK: "disk"}
 class ExpertPicture:
     def __init__(self, now: ExpertMap, before: ExpertMap | None) -> None:
         before = before or now
-        self.fired = now.picks - before.picks
-        self._is_resting = not self.fired.any()
-        self._activity = now.picks if self._is_resting else self.fired
+        fired = now.picks - before.picks
+        self._is_resting = not fired.any()
+        self._activity = now.picks if self._is_resting else fired
         # An expert flashes in the tier it was taken from, so that a miss looks like one.
-        self.tiers = np.where(self.fired > 0, before.tiers, now.tiers)
+        self.tiers = np.where(fired > 0, before.tiers, now.tiers)
 
     def lines(self, width: int, height: int, inks: Inks) -> list[Line]:
         """Draw the map and its legend in at most `height` lines."""
@@ -40,10 +40,10 @@ class ExpertPicture:
         return [*(_run_together(upper, lower, inks) for upper, lower in pairs), legend]
 
     def _dots(self, down: int, across: int, has_colour: bool) -> np.ndarray:
-        tiers, fired = self.tiers.astype(np.int64), self._activity
-        if (down, across) != tiers.shape:  # experts that share a dot should share a tier
-            order = np.argsort(-tiers, axis=1, kind="stable")
-            tiers, fired = (np.take_along_axis(grid, order, axis=1) for grid in (tiers, fired))
+        """Each layer is sorted by tier, so that experts which share a dot share a colour."""
+        order = np.argsort(-self.tiers.astype(int), axis=1, kind="stable")
+        tiers = np.take_along_axis(self.tiers, order, axis=1).astype(int)
+        fired = np.take_along_axis(self._activity, order, axis=1)
         fired = _shrunk(fired, down, across)
         if self._is_resting:
             shades = (fired > fired.mean()) & has_colour
@@ -62,9 +62,11 @@ class ExpertPicture:
             notes = ["vivid: most used" if self._is_resting else "vivid: firing"]
         else:
             notes = ["#*o firing"]
-        notes += [f"  {experts_a_dot:.2g} a dot, sorted by tier"] * (experts_a_dot > 1)
+        notes += ["  sorted by tier", f", {experts_a_dot:,.1f} a dot" * (experts_a_dot > 1)]
         for note in notes:
-            line += (span(note, inks.muted),) * (width_of(line) + len(note) <= width)
+            if width_of(line) + len(note) > width:
+                break
+            line += (span(note, inks.muted),)
         return line
 
 

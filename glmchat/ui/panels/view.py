@@ -77,6 +77,10 @@ class Ticker(Instrument):
         read, inks = self.seen.readings, self.inks
         if read.latest is None:
             return []
+        if read.speed.value is None:
+            sizes = read.latest.sizes
+            cached = f" {sizes.vram_filled + sizes.ram_filled:,} of {sizes.experts:,} experts"
+            return [(span(cached), span(" are in memory", inks.muted))]
         disk, ram, vram = inks.tiers
         for_gpu = has_gpu(read.latest)
         figures = [

@@ -141,6 +141,8 @@ class ChatScreen(Screen[None]):
         self.show_state()
 
     def on_screen_resume(self) -> None:
+        """Under a dialog nothing streams, since each change would repaint the whole screen."""
+        self._draw_frame()
         for view in self.query(Instrument):
             view.redraw()
 
@@ -151,7 +153,7 @@ class ChatScreen(Screen[None]):
         if not self.is_running or chat not in self.conversations.open.values():
             return
         if change == "text":
-            if chat is self.current and not self._is_frame_due:
+            if chat is self.current and self.is_active and not self._is_frame_due:
                 self._is_frame_due = True
                 self.set_timer(self._frame_s, self._draw_frame)
             return

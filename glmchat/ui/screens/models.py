@@ -79,7 +79,9 @@ def _outlook(options: ModelOptions, held: tuple[int, int]) -> Content:
         fits, summary = _forecast(options, held)
     except Exception as error:
         fits, summary = False, explain(error)
-    return plain(f"✓ Fits: {summary}", "$success") if fits else plain(f"✗ {summary}", "$error")
+    if fits:
+        return plain(f"✓ Fits: {summary}", "$success")
+    return plain("✗ Does not fit: ", "$error") + plain(summary, "$muted")
 
 
 def _forecast(options: ModelOptions, held: tuple[int, int]) -> tuple[bool, str]:

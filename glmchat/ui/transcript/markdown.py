@@ -74,7 +74,7 @@ def _block(node: SyntaxTreeNode, width: int, inks: Inks, is_growing: bool) -> li
             return _prose(node.children[0].content, width, inks, style)
         case "blockquote":
             return indent(
-                _stack(node.children, width - 2, inks, is_growing), span("│ ", inks.faint)
+                _stack(node.children, width - 2, inks, is_growing) or [()], span("│ ", inks.faint)
             )
         case "bullet_list" | "ordered_list":
             return _list(node, width, inks, is_growing)

@@ -14,6 +14,7 @@ _HINTS = {
     "search": "find a conversation",
     "model": "choose a model",
     "help": "all keys and commands",
+    "quit": "save and quit",
 }
 
 
