@@ -1,10 +1,18 @@
-"""Sizes and durations as people write them. Sizes are in binary units."""
+"""Sizes and durations: rounded, read and written. Sizes are in binary units."""
 
 import re
 from fractions import Fraction
 
 _PREFIXES = "KMGTP"
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([KMGTP])I?)?(B?)", re.ASCII)
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, size: int) -> int:
+    return ceil_div(count, size) * size
 
 
 def parse_size(text: str) -> int:

@@ -24,9 +24,8 @@ WIDTH, HEADS, LATENT, ROTARY, SELECTED, EXPERTS, PICKS = 6144, 64, 512, 64, 2048
 LONGEST_CONTEXT = 32_768
 DISTINCT_EXPERTS = 32  # the 256 are folded onto these, which are still far larger than any cache
 
-_EXPERT = MlpEncoding(
-    *[Encoding(Format.MXFP4, 2048, WIDTH, 32)] * 2, Encoding(Format.MXFP4, WIDTH, 2048, 32)
-)
+_GATE = Encoding(Format.MXFP4, 2048, WIDTH, 32)
+_EXPERT = MlpEncoding(_GATE, _GATE, Encoding(Format.MXFP4, WIDTH, 2048, 32))
 _DENSE_SHAPES = {
     "q_a": (2048, WIDTH),
     "kv_a": (LATENT + ROTARY, WIDTH),

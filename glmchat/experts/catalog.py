@@ -12,14 +12,11 @@ from typing import NamedTuple
 from glmchat.checkpoint.base import Extent, WeightSource
 from glmchat.errors import GlmchatError
 from glmchat.kernels.formats import MLP_PARTS, MlpEncoding
+from glmchat.units import ceil_div, round_up
 
 BLOCK = 4096  # direct reads start, end and land on multiples of this
 _PIECE = 4 << 20  # small enough to keep a drive's queue deep and to upload behind the read
 _PART_ALIGNMENT = 256
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 class Copy(NamedTuple):
@@ -104,7 +101,7 @@ class Catalog:
             for part in run:
                 offsets[part] = landing + extents[part].offset - start
                 _extend(copies, Copy(offsets[part], self.packed.offsets[part], extents[part].size))
-            step = round_up(-(-(stop - start) // -(-(stop - start) // _PIECE)), BLOCK)
+            step = round_up(ceil_div(stop - start, ceil_div(stop - start, _PIECE)), BLOCK)
             for offset in range(start, stop, step):
                 needed = min(step, stop - offset)
                 pieces.append(Piece(path, offset, round_up(needed, BLOCK), needed, landing))

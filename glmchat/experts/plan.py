@@ -4,10 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from glmchat.errors import GlmchatError
-from glmchat.experts.catalog import round_up
 from glmchat.kernels.base import PAGE_TOKENS, TILE_ROWS
 from glmchat.options import ModelOptions
-from glmchat.units import format_size
+from glmchat.units import format_size, round_up
 
 MIB, GIB = 1 << 20, 1 << 30
 _PROCESS_RAM = 640 * MIB  # Python, its libraries and compiled kernels

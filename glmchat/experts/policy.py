@@ -106,7 +106,8 @@ class ReuseDistances:
     def note(self, used: np.ndarray, read: Sequence[int]) -> None:
         for key in read:
             last = self._last_use[key]
-            self._distances.append(np.count_nonzero(self._last_use >= last) if last else np.inf)
+            distance = np.count_nonzero(self._last_use >= last) if last else np.inf
+            self._distances.append(float(distance))
         self._clock += 1
         self._last_use[used] = self._clock
 

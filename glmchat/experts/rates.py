@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from glmchat import paths
+from glmchat.atomic import write_atomically
 from glmchat.experts.catalog import Piece
 from glmchat.experts.drive import Drive, Readers
 from glmchat.kernels.base import Backend
@@ -104,7 +105,7 @@ def remember(rates: Rates, folder: Path | None = None) -> None:
     saved = _read() | {name: rate for name, rate in measured.items() if rate}
     with suppress(OSError):  # they can be measured again
         _file().parent.mkdir(parents=True, exist_ok=True)
-        _file().write_text(json.dumps(saved))
+        write_atomically(_file(), json.dumps(saved).encode(), is_durable=False)
 
 
 def _file() -> Path:

@@ -1,6 +1,5 @@
 """Filling the tiers in the background, with the experts that this model's user needed most."""
 
-import os
 import threading
 import time
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from glmchat.atomic import write_atomically
 from glmchat.errors import GlmchatError
 from glmchat.experts.counters import Tier
 from glmchat.experts.tiers import Tiers
@@ -56,6 +56,9 @@ class Warmer:
             )
             if not room:
                 return False
+            # Reads end in any order, so a batch is for one tier alone.
+            top = self._tiers.top
+            room = min(room, policy.capacity[top] - policy.filled[top] or room)
             count = min(room, max(1, _BATCH_BYTES // self._tiers.catalog.encoding.nbytes))
             keys = self._order[policy.tiers[self._order] == int(Tier.DISK)][:count].tolist()
             try:
@@ -91,7 +94,5 @@ class Warmer:
 
     def _write_history(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{os.getpid()}")
         usage = 0.9 * self._usage + self._tiers.pick_counts.ravel()
-        usage.astype(np.float32).tofile(partial)
-        partial.replace(path)
+        write_atomically(path, usage.astype(np.float32).tobytes(), is_durable=False)

@@ -104,7 +104,7 @@ class Backend(ABC):
     """Operations take effect in the order they are called, perhaps after the call returns.
 
     With `is_exact`, all arithmetic is float32. Without it, KV is float16, and products may round
-    their activations to 8 bits in groups of 32 (quantised weights) or, in a prefill, to 16 bits.
+    their operands: to 8-bit activations in groups of 32 on the CPU, and to bf16 on the GPU.
     """
 
     name: str

@@ -14,7 +14,7 @@ def bytes_at(address: int, size: int) -> np.ndarray:
     """View memory that the caller keeps alive."""
     if not size:
         return np.empty(0, np.uint8)
-    return np.frombuffer((ctypes.c_uint8 * size).from_address(int(address)), np.uint8)
+    return np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(int(address))), np.uint8)
 
 
 def allocate(size: int) -> np.ndarray:

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 from glmchat.errors import GlmchatError
-from glmchat.experts.catalog import BLOCK, Piece, round_up
+from glmchat.experts.catalog import BLOCK, Piece
 from glmchat.experts.drive import Drive
 from glmchat.kernels.host import allocate
+from glmchat.units import round_up
 
 DATA = np.random.default_rng(0).bytes(5 * BLOCK + 123)
 real_open, real_preadv = os.open, os.preadv

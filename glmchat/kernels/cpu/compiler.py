@@ -4,7 +4,6 @@ import contextlib
 import functools
 import hashlib
 import inspect
-import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Annotated, Any, get_args
 import llvmlite.binding as llvm
 from llvmlite import ir
 
+from glmchat.atomic import write_atomically
 from glmchat.kernels.cpu.targets import Target
 from glmchat.kernels.cpu.values import F32, F64, I8, I32, I64, Pointer, Value
 from glmchat.kernels.cpu.vocabulary import CACHE_LINE
@@ -113,7 +113,5 @@ def _read(path: Path) -> bytes | None:
 
 
 def _write(path: Path, code: bytes) -> None:
-    unfinished = path.with_suffix(f".{os.getpid()}")
     with contextlib.suppress(OSError):  # a full disk costs only another compilation
-        unfinished.write_bytes(hashlib.sha256(code).digest() + code)
-        unfinished.replace(path)
+        write_atomically(path, hashlib.sha256(code).digest(), code, is_durable=False)

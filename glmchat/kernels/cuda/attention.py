@@ -4,7 +4,8 @@ import math
 
 from glmchat.kernels.base import DECODE_ROWS, Array, CacheField, HeadRule, Rows
 from glmchat.kernels.cuda.launcher import Address, pack
-from glmchat.kernels.cuda.memory import DeviceBackend, ceil_div, round_up
+from glmchat.kernels.cuda.memory import DeviceBackend
+from glmchat.units import ceil_div, round_up
 
 _DECODE_SPLITS = 32  # of a row's keys; the most that merge_splits takes
 _TILE_KEYS = 32

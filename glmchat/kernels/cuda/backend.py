@@ -2,9 +2,10 @@
 
 from glmchat.kernels.base import Array, Matrix
 from glmchat.kernels.cuda.attention import Attention
-from glmchat.kernels.cuda.memory import ceil_div, pack_layout, pack_parts
+from glmchat.kernels.cuda.memory import pack_layout, pack_parts
 from glmchat.kernels.cuda.products import Products
 from glmchat.progress import Progress, Reporter, ignore
+from glmchat.units import ceil_div
 
 _THREADS = 256
 # Every model needs these. The rest depend on formats and shapes, and compile at their first use.

@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import os
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +9,7 @@ import xxhash
 from cupy.cuda import nvrtc
 
 from glmchat import paths
+from glmchat.atomic import write_atomically
 from glmchat.errors import GlmchatError
 
 _OPTIONS = ("--std=c++17", "--device-as-default-execution-space")
@@ -74,9 +73,7 @@ def cached_kernel(kernel: str, capability: int) -> Binary:
     body = binary.symbol.encode() + b"\n" + binary.cubin
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as partial:
-            partial.write(xxhash.xxh3_64_digest(body) + body)
-        os.replace(partial.name, path)
+        write_atomically(path, xxhash.xxh3_64_digest(body), body, is_durable=False)
     return binary
 
 

@@ -15,20 +15,13 @@ from cupy.cuda import runtime
 from glmchat.kernels.base import Array, Backend, Mailbox, Matrix
 from glmchat.kernels.cuda.launcher import Address, Launcher, pack
 from glmchat.kernels.formats import Encoding, HostMatrix
+from glmchat.units import ceil_div, round_up
 
 _ALIGNMENT = 256
 _SLAB_BYTES = 64 << 20  # cudaMalloc rounds up to 2 MB, so dense weights share slabs
 _STAGING_BYTES = 16 << 20
 _FIXED_SCRATCH_BYTES = 136 << 20  # holds the attention splits of 16 rows of 128 heads
 _COPY_THREADS, _COPY_BLOCKS = 256, 1 << 16
-
-
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-def round_up(count: int, size: int) -> int:
-    return ceil_div(count, size) * size
 
 
 @functools.cache
@@ -94,7 +87,8 @@ class DeviceBackend(Backend):
         count = math.prod(shape)
         size = max(count * np.dtype(dtype).itemsize, 1)
         pinned = cupy.cuda.PinnedMemory(size, runtime.hostAllocMapped)
-        host = np.frombuffer(cupy.cuda.PinnedMemoryPointer(pinned, 0), dtype, count).reshape(shape)
+        pointer = cupy.cuda.PinnedMemoryPointer(pinned, 0)
+        host: np.ndarray = np.frombuffer(pointer, dtype, count).reshape(shape)
         host.fill(0)
         mapped = cupy.cuda.UnownedMemory(pinned.ptr, size, pinned, 0)
         return Mailbox(host, _array(mapped, shape, dtype))

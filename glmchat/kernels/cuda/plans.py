@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from enum import Enum
 
 from glmchat.kernels.base import Backend
-from glmchat.kernels.cuda.memory import ceil_div
 from glmchat.kernels.formats import Encoding
+from glmchat.units import ceil_div
 
 _WIDE_TOKENS, _WIDE_WARPS, _WIDE_STAGES = 128, 8, 3
 # The narrow kernel spreads a matrix over about as many warps as an H100 holds. An expert gets

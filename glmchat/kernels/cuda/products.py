@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from glmchat.kernels.base import Array, Matrix, Norm, RouterRule
 from glmchat.kernels.cuda.launcher import Address, pack
-from glmchat.kernels.cuda.memory import DeviceBackend, ceil_div, pack_layout, pack_parts, round_up
+from glmchat.kernels.cuda.memory import DeviceBackend, pack_layout, pack_parts
 from glmchat.kernels.cuda.plans import Kernel, Plan, choose_plan, float_plan
 from glmchat.kernels.formats import Encoding, MlpEncoding
+from glmchat.units import ceil_div, round_up
 
 _MAX_TOKEN_TILES = 96  # a grid loops beyond this many, so that absent experts cost few blocks
 _TARGET_BYTES, _PICK_GROUP_BYTES = 64, 80  # the sizes of Dense::Target and PickGroup
