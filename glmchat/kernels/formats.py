@@ -6,6 +6,8 @@ from enum import StrEnum
 import ml_dtypes
 import numpy as np
 
+from glmchat.units import ceil_div
+
 
 class Format(StrEnum):
     """In every 4-bit format the low nibble is the even column."""
@@ -62,7 +64,7 @@ class Encoding:
     def scale_shape(self) -> tuple[int, int]:
         if self.is_float:
             return 0, 0
-        return -(-self.rows // self.block_rows), -(-self.columns // self.group)
+        return ceil_div(self.rows, self.block_rows), ceil_div(self.columns, self.group)
 
     @property
     def part_bytes(self) -> tuple[int, int, int]:

@@ -7,6 +7,7 @@ import numpy as np
 from glmchat.errors import ContextFullError
 from glmchat.kernels.base import PAGE_TOKENS, Array, Backend
 from glmchat.models.pages import PagePool
+from glmchat.units import ceil_div
 
 # In place of a token: the MTP row at the last position is right, whichever token comes next.
 RESTORED = -1
@@ -42,7 +43,7 @@ class PagedContext:
                 f"{length:,} tokens do not fit in the context of {self._max_seq:,}. "
                 "Start a new conversation, or shorten this one."
             )
-        if (missing := -(-length // PAGE_TOKENS) - had) > 0:
+        if (missing := ceil_div(length, PAGE_TOKENS) - had) > 0:
             self._pages += self._pool.take(missing)
             addresses = np.array([self._pool.address(page) for page in self._pages[had:]], np.int64)
             self._ops.upload(addresses, self._addresses[had : had + missing])
@@ -53,7 +54,7 @@ class PagedContext:
             self.hidden_span = range(self.hidden_span.start, min(self.hidden_span.stop, length))
             del self.tokens[length:]
         # A spare page, or each rejected draft at a page's edge would cost an expert its slot.
-        kept = -(-len(self.tokens) // PAGE_TOKENS) + bool(self.tokens)
+        kept = ceil_div(len(self.tokens), PAGE_TOKENS) + bool(self.tokens)
         if kept < len(self._pages):
             self._pool.release(self._pages[kept:])
             del self._pages[kept:]

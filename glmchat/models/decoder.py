@@ -25,6 +25,7 @@ from glmchat.models.layers import Network
 from glmchat.models.mtp import Mtp
 from glmchat.models.pages import PagePool
 from glmchat.models.program import Program
+from glmchat.units import ceil_div
 
 
 class Decoder:
@@ -62,7 +63,9 @@ class Decoder:
         pool = self.experts.pool
         most_kv = plan.kv_bytes + pool.capacity * pool.slot_bytes
         self._pages = PagePool(ops, blueprint.pages, assembly.arena, most_kv, self._yield_slots)
-        self._page_table = ops.zeros((self.max_contexts, -(-self.max_seq // PAGE_TOKENS)), np.int64)
+        self._page_table = ops.zeros(
+            (self.max_contexts, ceil_div(self.max_seq, PAGE_TOKENS)), np.int64
+        )
         self._free_contexts = list(range(self.max_contexts))
         workspace = partial(
             Workspace, ops, blueprint.workspace, max_seq=self.max_seq, pages=self._page_table

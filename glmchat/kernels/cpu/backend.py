@@ -27,6 +27,7 @@ from glmchat.kernels.cpu.vocabulary import CACHE_LINE
 from glmchat.kernels.formats import HostMatrix, MlpEncoding
 from glmchat.kernels.host import HostBackend, allocate
 from glmchat.progress import Progress, Reporter, ignore
+from glmchat.units import ceil_div, round_up
 
 _ARENA_BYTES = 64 << 20  # small matrices share huge pages
 _PREFILL_QUERIES = 64  # that meet a tile of the cache while it is near
@@ -77,7 +78,7 @@ class CpuBackend(HostBackend):
         self._program.release()
 
     def matrix(self, weights: HostMatrix) -> Matrix:
-        starts = np.cumsum([0, *(-(-len(p) // CACHE_LINE) * CACHE_LINE for p in weights.parts)])
+        starts = np.cumsum([0, *(round_up(len(p), CACHE_LINE) for p in weights.parts)])
         size = int(starts[-1])
         with self._arena_lock:
             if len(self._arena) < size:
@@ -101,7 +102,7 @@ class CpuBackend(HostBackend):
     def copy(self, source: Array, out: Array) -> None:
         count = out.nbytes // 4
         self._program.add(
-            activations.copy, -(-count // activations.COPY_VALUES), source, out, count
+            activations.copy, ceil_div(count, activations.COPY_VALUES), source, out, count
         )
 
     @_operation
@@ -220,7 +221,7 @@ class CpuBackend(HostBackend):
         states = program.scratch("x", splits * all_heads * stride)
         program.add(
             attention.attend,
-            splits * -(-count // block_rows),
+            splits * ceil_div(count, block_rows),
             *(*queries, *_places(rows), *(field.offset for field in fields)),
             *(selection, _EVERY_POSITION if selection is None else selection.shape[1]),
             *(count, block_rows, float(scale), parts, states),

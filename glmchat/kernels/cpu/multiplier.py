@@ -14,6 +14,7 @@ from glmchat.kernels.cpu.products import TASK_OUTPUTS, multiply
 from glmchat.kernels.cpu.program import Program
 from glmchat.kernels.cpu.weights import Rounding, rounding_for
 from glmchat.kernels.formats import Encoding, MlpEncoding
+from glmchat.units import ceil_div
 
 _ROUND_PICKS = 1024  # experts work through this many picks at a time, which bounds their memory
 
@@ -173,7 +174,7 @@ class Multiplier:
             arguments.append(program.scratch("panels", memory, np.uint8))
         program.add(
             kernel,
-            count * -(-outputs // size),
+            count * ceil_div(outputs, size),
             *arguments,
             *kept,
             cost=size * encoding.columns // 8,

@@ -12,6 +12,7 @@ from glmchat.kernels.cpu.values import F32, I32, Index, Pointer, Value, Variable
 from glmchat.kernels.cpu.vocabulary import CACHE_LINE, Cpu
 from glmchat.kernels.cpu.weights import LANE_COLUMNS, Rounding, add_dot
 from glmchat.kernels.formats import Encoding
+from glmchat.units import ceil_div
 
 _VECTORS = 2  # of outputs in a panel
 
@@ -60,7 +61,7 @@ class _Panel:
         self._task, self._cpu, self._memory = task, task.cpu, memory
         self._block, self._shared = len(rounding.order), rounding.shared_lanes
         self._block_groups = task.cpu.lanes // self._shared
-        self._groups = -(-task.encoding.columns // self._block) * self._block_groups
+        self._groups = ceil_div(task.encoding.columns, self._block) * self._block_groups
         self._size = panel_outputs(rounding)
         self._results = task.cpu.local(6 * self._size)
         # The next task's weights are asked for evenly over this one's work.

@@ -11,6 +11,7 @@ from glmchat.kernels.cpu.targets import Target
 from glmchat.kernels.cpu.team import Step
 from glmchat.kernels.host import allocate
 from glmchat.kernels.jit import callback
+from glmchat.units import ceil_div
 
 _GRAIN_VALUES = 2048  # about a microsecond of light work, which is what sharing a step costs
 
@@ -37,7 +38,7 @@ class Program:
     ) -> None:
         """Add a vector kernel, whose tasks each pass over about `cost` values."""
         address = kernel_address(kernel, self.target, **constants)
-        self._steps.append(Step(address, tasks, arguments, -(-_GRAIN_VALUES // cost), times))
+        self._steps.append(Step(address, tasks, arguments, ceil_div(_GRAIN_VALUES, cost), times))
 
     def add_choice(self, function: Callable[..., None], tasks: int, *arguments: Any) -> None:
         self._steps.append(Step(compiled_choice(function).address, tasks, arguments))

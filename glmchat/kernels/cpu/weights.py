@@ -17,6 +17,7 @@ from glmchat.kernels.cpu.values import (
 )
 from glmchat.kernels.cpu.vocabulary import Cpu, Pair
 from glmchat.kernels.formats import E2M1, Encoding, Format
+from glmchat.units import ceil_div
 
 LANE_COLUMNS = 8  # a block is two vectors of bytes, so an int32 lane sums eight columns
 
@@ -39,7 +40,7 @@ class Rounding:
 
     def row_bytes(self, columns: int) -> int:
         block = len(self.order)
-        return -(-columns // block) * 2 * block
+        return ceil_div(columns, block) * 2 * block
 
 
 @functools.cache
@@ -125,7 +126,7 @@ class WeightRow:
     def _scales_of(self, span: Span, groups: int) -> Value:
         """Share a vector's lanes among the scales of the `groups` that a span covers."""
         cpu, encoding = self._cpu, self._encoding
-        present = min(groups, -(-span.count // encoding.group))
+        present = min(groups, ceil_div(span.count, encoding.group))
         scales = self._scales[whole(span.start // encoding.group, present)]
         if encoding.format is Format.MXFP4:
             scales = (scales.to(I32, is_signed=False) << 23).view(F32)

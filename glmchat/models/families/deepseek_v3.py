@@ -4,6 +4,7 @@ from glmchat.kernels.base import RouterRule
 from glmchat.models.architecture import Architecture, LatentSpec, MoeSpec, read_common, read_experts
 from glmchat.models.config import Config
 from glmchat.models.rope import read_rotary
+from glmchat.units import ceil_div
 
 
 def describe(config: Config, eps: float = 1e-6) -> Architecture:
@@ -47,7 +48,9 @@ def _moe(config: Config) -> MoeSpec:
         is_normalized=config.flag("norm_topk_prob", True),
         scale=config.number("routed_scaling_factor"),
         groups=groups,
-        kept_groups=config.count("topk_group", 1, least=-(-picks * groups // experts), most=groups),
+        kept_groups=config.count(
+            "topk_group", 1, least=ceil_div(picks * groups, experts), most=groups
+        ),
     )
     width = config.width("moe_intermediate_size")
     shared_width = width * config.count("n_shared_experts", 1, least=0)
