@@ -37,9 +37,10 @@ class OpenChat:
         self._changed = partial(on_change, self)
         self._blocks: dict[int, MessageBlock] = {}
         self._notes: defaultdict[int, list[Note]] = defaultdict(list)  # by the turn they follow
+        self._prelude: list[Note] = []  # said of a reply that has no place in the transcript yet
         self._has_model = asyncio.Event()
         self._running: asyncio.Task[None] | None = None
-        self._is_stopping = False
+        self._is_stopping = self._has_started = False
         self._tokens = 0
         self.use(chat.responder)
         for problem in self.conversation.problems:
@@ -55,7 +56,7 @@ class OpenChat:
         blocks: list[Block] = list(self._notes[0])
         for turn in turns:
             blocks += [self._block(turn, turn is turns[-1]), *self._notes.get(turn.id, ())]
-        return blocks + [Note(_glimpse(text), "queued") for text in self.queued]
+        return blocks + self._prelude + [Note(_glimpse(text), "queued") for text in self.queued]
 
     def catch_up(self) -> None:
         turn = self.reply and self.reply.turn
@@ -143,7 +144,8 @@ class OpenChat:
                 await self._follow(task, await off_thread(ask))
         except Exception as error:
             has_failed = True
-            self.note(explain(error), "error")
+            self._prelude.append(Note(explain(error), "error"))
+        self._place_prelude(self.conversation.header.current)
         self.task = self.reply = None
         self.seconds_taken = monotonic() - task.began
         self._changed("broken off" if has_failed or self._is_stopping else "finished")
@@ -151,18 +153,27 @@ class OpenChat:
             self.send(self.queued.pop(0))
 
     async def _follow(self, task: Task, reply: Recording) -> None:
-        self.reply = reply
+        self.reply, self._has_started = reply, False
         if self._is_stopping:
             reply.cancel()
         self._changed("blocks")
         async for event in reply:
-            self._take(event, task)
+            self._take(event, reply, task)
 
-    def _take(self, event: Event, task: Task) -> None:
+    def _place_prelude(self, after: int) -> None:
+        self._notes[after] += self._prelude
+        self._prelude = []
+
+    def _take(self, event: Event, reply: Recording, task: Task) -> None:
         match event:
+            case Notice() if not self._has_started:
+                self._prelude.append(Note(event.text))
+                self._changed("blocks")
             case Notice():
                 self.note(event.text)
-            case Started():
+            case Started() if reply.turn:
+                self._has_started = True
+                self._place_prelude(reply.turn.parent)
                 task.label = "Reading the prompt"
                 self._changed("blocks")
             case Progress() if not self._is_stopping:

@@ -5,6 +5,7 @@ import contextlib
 import time
 
 from textual import events
+from textual._context import visible_screen_stack
 
 from glmchat.ui.app import ChatApp
 from glmchat.ui.launch import Launch
@@ -18,6 +19,8 @@ class User:
 
     @property
     def screen(self):
+        # Without this, a dialog would be drawn, and cached, with nothing behind it.
+        visible_screen_stack.set(self.app._background_screens)
         return "\n".join(strip.text for strip in self.app.screen._compositor.render_strips())
 
     @property
@@ -64,7 +67,21 @@ class User:
         await self.settle()
 
     async def settle(self):
-        await self.pilot.pause(0.005)
+        """Wait until the app has done all that it was asked, however slow the machine is."""
+        deadline, calm = time.monotonic() + PATIENCE_S, 0
+        while calm < 2:
+            assert time.monotonic() < deadline, f"It never settled. The screen:\n{self.screen}"
+            await self.pilot.pause(0.002)
+            calm = 0 if self._is_busy else calm + 1
+
+    @property
+    def _is_busy(self):
+        app, screen = self.app, self.app.screen if self.app.screen_stack else None
+        if screen is None or app._exit:
+            return False
+        is_acting = screen is self.main and self.main._one_at_a_time.locked()
+        has_mail = any(node.message_queue_size for node in [app, screen, *screen.query("*")])
+        return is_acting or has_mail or screen._layout_required
 
 
 @contextlib.asynccontextmanager

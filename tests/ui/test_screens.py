@@ -1,7 +1,11 @@
-"""Snapshots. Most hold a screen's text; three SVG files hold the colours.
+"""Snapshots. The files in screens/ hold a screen's text; three SVG files hold the colours.
 
 After a deliberate change: pytest tests/ui/test_screens.py --snapshot-update
 """
+
+import asyncio
+import contextlib
+from pathlib import Path
 
 import pytest
 
@@ -14,13 +18,26 @@ from tests.ui.driving import User, using
 from tests.ui.scripted import ANSWER, REASONING, Scripted, observations
 
 QUESTION = "How does a mixture of experts work?"
+SCREENS = Path(__file__).with_name("screens")
 
 
 @pytest.fixture
-def look(snapshot):
+def look(pytestconfig):
+    """The regions are drawn at their own pace, so this waits for the whole screen to match."""
+
+    def shown(user):
+        return "".join(f"{row.rstrip()}\n" for row in user.screen.split("\n"))
+
     async def look(user, name, text):
+        file = SCREENS / "{}-{}x{}.txt".format(name, *user.app.size)
         await user.sees(text)
-        assert "\n".join(map(str.rstrip, user.screen.split("\n"))) == snapshot(name=name)
+        if pytestconfig.option.update_snapshots:
+            await asyncio.sleep(1)
+            file.write_text(shown(user), encoding="utf-8")
+        expected = file.read_text(encoding="utf-8")
+        with contextlib.suppress(AssertionError):  # the one below shows the difference
+            await user.until(lambda: shown(user) == expected, timeout=20)
+        assert shown(user) == expected
 
     return look
 
@@ -46,7 +63,7 @@ async def test_a_conversation_at_80_by_24(look):
         await user.press("f2", "f3", "ctrl+r")
         await user.sees("2/2")
         await user.press("ctrl+o", "tab", "up")
-        await look(user, "choosing a message", "↓ latest")
+        await look(user, "choosing", "↓ latest")
         await user.press("e")
         await look(user, "editing", "Editing")
         await user.press("escape", "ctrl+o", "/", "d")
@@ -56,7 +73,7 @@ async def test_a_conversation_at_80_by_24(look):
         await user.enter("And the router?")
         await user.sees("15 tokens")
         await user.enter("Keep it short.")
-        await look(user, "thinking, with a message queued", "queued")
+        await look(user, "queued", "queued")
         await user.press("escape")
         await look(user, "stopped", "continue")
         engine.answers = [GlmchatError("The drive went away. Plug it in again.")]
@@ -120,7 +137,7 @@ async def test_the_first_run(look, loads, monkeypatch):
 
 
 @pytest.mark.parametrize("theme", ["dark", "light", "no colour"])
-def test_colours(snap_compare, theme, monkeypatch):
+def test_colours(snap_compare, look, theme, monkeypatch):
     if theme == "no colour":
         monkeypatch.setenv("NO_COLOR", "1")
 
@@ -129,7 +146,8 @@ def test_colours(snap_compare, theme, monkeypatch):
         await user.until(lambda: user.main.composer.has_focus and user.main.models.responder)
         await user.ask(QUESTION)
         await show_figures(user)
+        await look(user, "plain" if theme == "no colour" else "coloured", "GPU idle")
 
-    look = AppOptions(theme="light" if theme == "light" else "dark")
-    app = ChatApp(Launch(look=look, responder=Scripted(ANSWER, reasoning=REASONING)))
+    options = AppOptions(theme="light" if theme == "light" else "dark")
+    app = ChatApp(Launch(look=options, responder=Scripted(ANSWER, reasoning=REASONING)))
     assert snap_compare(app, terminal_size=(110, 30), run_before=chat)

@@ -107,6 +107,7 @@ async def test_a_long_chat_lays_out_only_what_is_in_view_and_keeps_the_readers_p
         await user.sees("No. 1000")
         await user.enter("Go")
         await user.sees("Start.")
+        assert user.screen.index("is read afresh") < user.screen.index("Start.")
         await user.press("pageup", "h", "i")
         place, layouts = user.screen.split("\n")[2:18], []
         monkeypatch.setattr(user.main, "_refresh_layout", lambda *a, **k: layouts.append(1))
