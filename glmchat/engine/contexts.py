@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from glmchat.engine.prefixes import Prefixes, Trail, shared_length
+from glmchat.engine.prefixes import Prefixes, Trail
 from glmchat.errors import ContextFullError
 from glmchat.models.base import Context, Model
+from glmchat.store.matching import shared_length
 
 Result = TypeVar("Result")
 

@@ -48,6 +48,7 @@ class Generation:
         if request.continues and (grammar := self.grammar):
             answer = request.messages[-1].get("content") or ""
             grammar.advance(language.vocabulary.encode_plainly(answer))
+            grammar.advance(language.vocabulary.encode_bytes(self.text.waiting_bytes))
 
     @property
     def grammar(self) -> Grammar | None:

@@ -4,8 +4,6 @@ import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -13,6 +11,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from glmchat.engine.language import Language
 from glmchat.engine.messages import Request
+from glmchat.engine.schemas import read_schema
 from glmchat.engine.tools import CallFormat, chosen_tools, json_rule
 from glmchat.errors import GlmchatError
 from glmchat.textfiles import read_text
@@ -101,22 +100,12 @@ def _answer_grammar(request: Request) -> str | None:
     if sum(source is not None for source in given) > 1:
         raise GlmchatError("A reply can follow one grammar or one JSON Schema. Give only one.")
     if options.json_schema:
-        return f"start: {json_rule(_read_schema(options.json_schema))}"
+        return f"start: {json_rule(read_schema(options.json_schema))}"
     if request.schema is not None:
         return f"start: {json_rule(request.schema)}"
     if options.grammar:
         return _from_gbnf(read_text(options.grammar), str(options.grammar))
     return None if request.grammar is None else _from_gbnf(request.grammar, "The grammar")
-
-
-def _read_schema(path: Path) -> dict[str, Any]:
-    try:
-        schema = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise GlmchatError(f"{path} is not JSON: {error.msg} at line {error.lineno}.") from error
-    if not isinstance(schema, dict):
-        raise GlmchatError(f"{path} is no JSON Schema: it must hold an object.")
-    return schema
 
 
 def _from_gbnf(text: str, label: str) -> str:

@@ -19,8 +19,6 @@ from glmchat.store.records import KV_FOLDER
 from glmchat.store.segments import MAX_ROWS, TOKEN, DamagedSegmentError, Layout, Segment
 from glmchat.units import format_size
 
-__all__ = ["Prefixes", "Trail", "shared_length"]
-
 
 class Prefixes:
     """The saved KV of all conversations under `root`. Without one, only memory is reused."""

@@ -61,6 +61,11 @@ class ReplyText:
     def is_complete(self) -> bool:
         return self._stops.is_reached or (bool(self.tool_calls) and not self._is_parallel)
 
+    @property
+    def waiting_bytes(self) -> bytes:
+        """The start of a character that has yet to be finished."""
+        return self._decoder.getstate()[0]
+
     def feed(self, token: int) -> None:
         language = self._language
         if self._calls and self._call is not None:

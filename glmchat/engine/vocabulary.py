@@ -85,6 +85,15 @@ class Vocabulary:
     def encode_plainly(self, text: str) -> list[int]:
         return self.encode(self.protect(text))
 
+    def encode_bytes(self, data: bytes) -> list[int]:
+        """A token for each byte, which need not add up to whole characters."""
+        letters = {byte: chr(letter) for letter, byte in _ALPHABET.items()}
+        spellings = (
+            letters.get(byte, chr(byte)) if self._is_byte_level else f"<0x{byte:02X}>"
+            for byte in data
+        )
+        return [id for id in map(self._tokenizer.token_to_id, spellings) if id is not None]
+
     def piece(self, token: int) -> bytes:
         """The token's text, which may be part of a character."""
         if token in self._added_pieces:

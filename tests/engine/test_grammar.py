@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from glmchat.engine.messages import History
 from glmchat.errors import GlmchatError
-from tests.engine.fake import request, run, scripted_engine
+from tests.engine.fake import events, request, run, scripted_engine
 
 jsonschema = pytest.importorskip("jsonschema")
 
@@ -50,6 +51,16 @@ def test_a_continued_reply_resumes_its_grammar():
         assert run(engine, chat, continues=True, schema={"const": [1, 2]}).content == "2]"
 
 
+@pytest.mark.parametrize("cut", [2, 3, 4])
+def test_a_grammar_resumes_inside_a_character(cut):
+    with scripted_engine() as (engine, _):
+        started, *_, first = events(engine, no_think=True, max_tokens=cut, schema={"const": "🦜"})
+        chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": '"'}]
+        history = History(started.prompt_ids + first.token_ids, 2, engine.info.tokenizer)
+        rest = run(engine, chat, history=history, continues=True, schema={"const": "🦜"})
+    assert rest.content == '🦜"'
+
+
 def test_unicode_escapes_work(tmp_path):
     (tmp_path / "g").write_text(r'root ::= "\u00e9\u0022" [\u0449] "\U0001F99C\\u0041"')
     with scripted_engine() as (engine, _):
@@ -65,6 +76,7 @@ def test_a_grammar_saved_on_windows_works(tmp_path):
 @pytest.mark.parametrize(
     ("option", "text", "complaint"),
     [
+        pytest.param("json_schema", "[" * 100_000, "nests too deeply", id="deep"),
         ("grammar", 'root ::= a\na ::= "x"\nb = "y"', "line 3"),
         ("grammar", 'root ::= a\n# b\na ::= "b"\nc ::= a b', "'b' not found at line 4"),
         ("grammar", "root ::= a\n\na ::= [z-a]", "line 3"),

@@ -1,13 +1,13 @@
 """Writes a request as each kind of server wants it."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from glmchat.engine.messages import Request
+from glmchat.engine.schemas import read_schema
 from glmchat.errors import GlmchatError
-from glmchat.options import ReplyOptions
+from glmchat.options import OPTIONS, ReplyOptions
 from glmchat.textfiles import read_text
 
 Json = dict[str, Any]
@@ -69,8 +69,7 @@ def chat_body(request: Request, model: str, dialect: Dialect) -> Json:
 
 def lacking(options: ReplyOptions, dialect: Dialect) -> list[str]:
     """Return the flags that were set but that this server has no field for."""
-    names = [name for name, _ in _chosen(options, _OURS) if name not in dialect.fields]
-    return ["--" + name.replace("_", "-") for name in names]
+    return [OPTIONS[name].flag for name, _ in _chosen(options, _OURS) if name not in dialect.fields]
 
 
 def _chosen(options: ReplyOptions, fields: dict[str, str]) -> list[tuple[str, Any]]:
@@ -86,9 +85,6 @@ def _constraint(options: ReplyOptions, dialect: Dialect) -> Json:
             raise GlmchatError("This server is not known to take --grammar. Use --json-schema.")
         return dialect.grammar(read_text(options.grammar))
     if options.json_schema:
-        try:
-            named = {"name": "reply", "schema": json.loads(read_text(options.json_schema))}
-        except (ValueError, RecursionError) as error:
-            raise GlmchatError(f"{options.json_schema} is not valid JSON: {error}.") from None
+        named = {"name": "reply", "schema": read_schema(options.json_schema)}
         return {"response_format": {"type": "json_schema", "json_schema": named}}
     return {}
