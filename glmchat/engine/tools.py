@@ -1,9 +1,11 @@
 """The ways in which models write tool calls: how to read each, and a grammar that enforces it."""
 
 import json
+import math
+import re
 import uuid
-from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn, Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 from glmchat.engine.language import Language
 from glmchat.engine.messages import Request, ToolCall
@@ -12,6 +14,7 @@ from glmchat.textfiles import valid_unicode
 
 Schema = Mapping[str, Any]
 
+_CALL_START = re.compile(r"[^\s\[\],}]")
 _JSON_TYPES: dict[type, set[str]] = {
     type(None): {"null"},
     bool: {"boolean"},
@@ -127,8 +130,7 @@ class JsonCalls:
         self.close = language.vocabulary.controls.get("</tool_call>")
 
     def parse(self, tokens: Sequence[int]) -> list[ToolCall]:
-        value = _load_json(self._vocabulary.decode(tokens))
-        calls = value if isinstance(value, list) else [value]
+        calls = list(_values_between_brackets(self._vocabulary.decode(tokens)))
         if not calls or not all(isinstance(call, dict) for call in calls):
             raise ValueError("a call is an object")
         return [_tool_call(call.get("name"), call.get("arguments", {})) for call in calls]
@@ -212,20 +214,30 @@ def _value_rule(field: Any, root: Schema) -> str:
 def _read_value(text: str, types: set[str]) -> Any:
     """Strings are written bare and all else as JSON, so only the types tell "4" from 4."""
     try:
-        value = _load_json(text)
-    except ValueError:
+        value = _DECODER.decode(text)
+    except (ValueError, RecursionError):
         return text
     return value if "string" not in types or types & _JSON_TYPES[type(value)] else text
 
 
-def _load_json(text: str) -> Any:
-    def refuse(constant: str) -> NoReturn:
-        raise ValueError(f"{constant} is not JSON")
+def _finite(number: str) -> float:
+    if not math.isfinite(value := float(number)):
+        raise ValueError(f"{number} cannot be written as JSON")
+    return value
 
-    try:
-        return json.loads(text, parse_constant=refuse)
-    except RecursionError as error:
-        raise ValueError("nested too deeply") from error
+
+_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
+
+
+def _values_between_brackets(text: str) -> Iterator[Any]:
+    """Small models miscount the brackets around their calls, which leaves the calls clear."""
+    end = 0
+    while start := _CALL_START.search(text, end):
+        try:
+            value, end = _DECODER.raw_decode(text, start.start())
+        except RecursionError:
+            raise ValueError("nested too deeply") from None
+        yield value
 
 
 def _tool_call(name: object, arguments: object) -> ToolCall:

@@ -51,6 +51,7 @@ def calls(finished):
         ("note", "4", "4"),
         ("flags", "[true]", [True]),
         ("unlisted", "4", 4),
+        ("unlisted", "1e999", "1e999"),
     ],
 )
 def test_the_schema_says_whether_a_value_is_a_string(key, written, value):
@@ -89,6 +90,7 @@ def test_a_broken_or_unfinished_call_is_text():
     [
         ("list", '<|tool_call|>[{"name": "f", "arguments": {"count": 4}}]'),
         ("list", '<tool_call>[{"arguments": {"count": 4}, "name": "f"}]'),
+        ("list", '<tool_call>[{"arguments": {"count": 4}, "name": "f"}}]'),
         ("block", '<tool_call>\n{"name": "f", "arguments": {"count": 4}}\n</tool_call>'),
     ],
 )
