@@ -130,6 +130,14 @@ class ChatMessage(Part):
     tool_calls: list[PastCall] = []
     tool_call_id: str | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_what_would_be_lost(cls, fields: Any) -> Any:
+        for name in ("audio", "function_call") if isinstance(fields, dict) else ():
+            if fields.get(name):
+                raise ValueError(f"{name} is not supported; send content or tool_calls")
+        return fields
+
     @model_validator(mode="after")
     def _check_content(self) -> "ChatMessage":
         if self.role != "assistant" and "content" not in self.model_fields_set:

@@ -149,6 +149,8 @@ def test_thinking_is_switched_or_refused(api, puppet, info, fields, expected):
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user"}]}, "messages[0]"),
         ({"messages": [{"role": "robot", "content": ""}]}, "messages[0].role"),
+        ({"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "messages[0]"),
+        ({"messages": [{"role": "assistant", "audio": {"id": "a"}}]}, "messages[0]"),
         ({"messages": user(4)}, "messages[0].content"),
         ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
         ({"tool_choice": "any"}, "tool_choice"),
