@@ -4,7 +4,7 @@ import numpy as np
 
 from glmchat.experts.catalog import Catalog
 from glmchat.experts.counters import TierCounters
-from glmchat.experts.drive import Drive, Readers
+from glmchat.experts.drive import Drive
 from glmchat.experts.mover import Mover
 from glmchat.experts.plan import GIB, Plan, PoolPlan
 from glmchat.experts.slots import SlotPool
@@ -35,6 +35,8 @@ class Assembly:
         drive: Drive,
         report: Reporter,
     ) -> None:
+        from glmchat.experts.readers import Readers  # planning needs no numba
+
         self.link = link
         self._plan = plan
         self._ops = ops

@@ -1,8 +1,9 @@
 """CPU assist: computing RAM-tier experts where they lie, while the link copies the others."""
 
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,12 +12,16 @@ from glmchat.experts.tiers import Tiers
 from glmchat.kernels.base import DECODE_ROWS, Array, Backend
 from glmchat.kernels.formats import MLP_PARTS
 
+if TYPE_CHECKING:
+    from glmchat.kernels.cpu.backend import CpuBackend
+    from glmchat.kernels.cpu.team import Recording
+
 _SMOOTHING = 0.05
 
 
 class Assist:
     def __init__(
-        self, tiers: Tiers, device: Backend, host: Backend, copy_s: float, picks: int
+        self, tiers: Tiers, device: Backend, host: "CpuBackend", copy_s: float, picks: int
     ) -> None:
         """`copy_s` is the measured time to upload one expert."""
         self._tiers = tiers
@@ -29,9 +34,10 @@ class Assist:
         self._outputs = device.mailbox((DECODE_ROWS, picks, hidden), np.float32)
         self._picks = host.zeros((DECODE_ROWS, picks), np.int32)
         self._addresses = host.zeros((tiers.catalog.per_layer, MLP_PARTS), np.int64)
-        self._programs: dict[int, Callable[[], None]] = {}
+        self._programs: dict[int, Recording] = {}
         self._returns: dict[tuple[int, int], Callable[[], None]] = {}
-        self._program(1)()  # compiles, so that the first measurement does not
+        self._program(1).start()  # compiles, so that the first measurement does not
+        self._program(1).finish()
 
     def choose(self, keys: np.ndarray) -> list[int]:
         """Pick the experts to compute here, so that the CPU and the link finish together."""
@@ -51,8 +57,9 @@ class Assist:
         # Those least likely to be used again lose least by staying out of VRAM.
         return sorted(in_ram, key=policy.scores.item)[:count]
 
-    def compute(self, keys: list[int], picks: np.ndarray, outputs: Array) -> None:
-        """Compute `keys` for the rows in `x`, and send the results to the device's `outputs`."""
+    @contextmanager
+    def computing(self, keys: list[int], picks: np.ndarray, outputs: Array) -> Iterator[None]:
+        """Compute `keys` for the rows in `x` meanwhile, then send the results to `outputs`."""
         per_layer = self._tiers.catalog.per_layer
         ids = [key % per_layer for key in keys]
         for key, expert in zip(keys, ids, strict=True):
@@ -63,18 +70,25 @@ class Assist:
             self._addresses[expert] = slot.parts
         self._picks[: len(picks)] = picks
         program = self._program(len(picks))
-        began = time.perf_counter()
-        program()
-        took = min((time.perf_counter() - began) / len(keys), 4 * self.compute_s)
-        for row, experts in enumerate(picks.tolist()):
-            for pick, expert in enumerate(experts):
-                if expert in ids:
-                    self._return(row, pick, outputs)()
-        self._addresses[ids, 0] = 0
-        self.compute_s += _SMOOTHING * (took - self.compute_s)
+        program.start()
+        try:
+            yield
+            returns = [
+                self._return(row, pick, outputs)
+                for row, experts in enumerate(picks.tolist())
+                for pick, expert in enumerate(experts)
+                if expert in ids
+            ]
+        finally:
+            took = program.finish() / len(keys)
+            for expert in ids:
+                self._addresses[expert, 0] = 0
+        for send in returns:
+            send()
+        self.compute_s += _SMOOTHING * (min(took, 4 * self.compute_s) - self.compute_s)
         self._tiers.counters.assisted += len(keys)
 
-    def _program(self, rows: int) -> Callable[[], None]:
+    def _program(self, rows: int) -> "Recording":
         if rows not in self._programs:
             x, picks, out = self.x.host[:rows], self._picks[:rows], self._outputs.host[:rows]
             encoding = self._tiers.catalog.encoding

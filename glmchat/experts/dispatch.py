@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -50,6 +51,7 @@ class Dispatcher:
         self._orders = deque(_Order(ops.mailbox(table, np.int64)) for _ in range(_WAVES_IN_FLIGHT))
         # With every expert resident, a step keeps each layer's picks and is told nothing.
         self.resident_picks = ops.zeros((catalog.layers, DECODE_ROWS, picks), np.int32)
+        self._kept_picks = ops.mailbox((catalog.layers, DECODE_ROWS, picks), np.int32)
         self._resident_addresses = ops.zeros((catalog.layers, *table), np.int64)
         self._resident_version = -1
 
@@ -70,24 +72,23 @@ class Dispatcher:
         counts = np.bincount(picks.ravel(), minlength=self._catalog.per_layer)
         ids = counts.nonzero()[0]
         keys = ids + layer * self._catalog.per_layer
-        in_place = []
+        assist = None if self._ops.is_prefill(rows) else self.assist
+        in_place = assist.choose(keys) if assist else []
         if rows > DECODE_ROWS:
             ahead = self._ahead(layer + 1, picks.size)
             waves = self.tiers.deliver(keys, counts[ids] / rows, is_sweep=True, ahead=ahead)
         else:
-            if self.assist and not self._ops.is_prefill(rows):
-                in_place = self.assist.choose(keys)
             waves = self.tiers.deliver(keys, 1.0, is_sweep=False, in_place=in_place)
-        hits = next(waves)
-        if meanwhile:
-            self.stopwatch.run(meanwhile)
-        if hits:
-            self._compute(hits, rows, after_fetch=False)
-        for wave in waves:
-            self._compute(wave, rows, after_fetch=True)
-        if self.assist and in_place:
-            self.assist.compute(in_place, picks, self.outputs)
-        self.tiers.pick_counts[layer] += counts
+        helping = assist.computing(in_place, picks, self.outputs) if assist and in_place else None
+        with helping or nullcontext():
+            hits = next(waves)
+            if meanwhile:
+                self.stopwatch.run(meanwhile)
+            if hits:
+                self._compute(hits, rows, after_fetch=False)
+            self.tiers.pick_counts[layer] += counts
+            for wave in waves:
+                self._compute(wave, rows, after_fetch=True)
         if self.recorder and not self._ops.is_prefill(rows):
             self.recorder.note(layer, picks)
 
@@ -103,8 +104,13 @@ class Dispatcher:
         """Compute `resident_picks`. Recordable, between `begin_resident` and `end_resident`."""
         self._experts(rows, self.resident_picks[layer, :rows], self._resident_addresses[layer])
 
+    def announce_resident(self) -> None:
+        """Send the host what `end_resident` needs. Recordable."""
+        self._ops.copy(self.resident_picks, self._kept_picks.device)
+
     def end_resident(self, rows: int) -> None:
-        picks = self._ops.download(self.resident_picks)[:, :rows]
+        """Count the step's picks, once the device has finished it."""
+        picks = self._kept_picks.host[:, :rows]
         first_keys = np.arange(self._catalog.layers)[:, None, None] * self._catalog.per_layer
         counts = np.bincount((picks + first_keys).ravel(), minlength=len(self._catalog))
         self.tiers.count_resident(counts)

@@ -1,11 +1,9 @@
-"""Reading shards past the page cache, on a few threads."""
+"""Reading shards past the page cache."""
 
 import errno
 import os
 import threading
-from collections.abc import Callable
 from pathlib import Path
-from queue import SimpleQueue
 
 import numpy as np
 
@@ -13,6 +11,7 @@ from glmchat.errors import GlmchatError
 from glmchat.experts.catalog import BLOCK, Piece
 from glmchat.progress import Notice, Reporter, ignore
 
+QUEUE_DEPTH = 12  # reads that the drive is given at once
 _ATTEMPTS = 3
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
 
@@ -49,6 +48,17 @@ class Drive:
                         f"{error.strerror}. Check the drive, and the files with `glmchat doctor`."
                     ) from error
 
+    def descriptor(self, path: Path) -> int:
+        """Return the open file, or -1 if it does not open; `read` then deals with the cause."""
+        try:
+            return self._open(path, self.is_direct)
+        except OSError:
+            return -1
+
+    def due_ns(self, piece: Piece) -> int:
+        """Say when a read that starts now may end. Only a simulated drive holds one back."""
+        return 0
+
     def close(self) -> None:
         while self._files:
             os.close(self._files.popitem()[1])
@@ -70,31 +80,3 @@ class Drive:
                     "through the page cache, which is slower."
                 )
             )
-
-
-class Readers:
-    """Threads that run jobs in the order given; lighter than an executor, which makes futures."""
-
-    THREADS = 12
-
-    def __init__(self, drive: Drive) -> None:
-        self.drive = drive
-        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self.submit = self._jobs.put
-        self._threads = [
-            threading.Thread(target=self._work, name="glmchat-reader", daemon=True)
-            for _ in range(self.THREADS)
-        ]
-        for thread in self._threads:
-            thread.start()
-
-    def close(self) -> None:
-        for _ in self._threads:
-            self._jobs.put(None)
-        for thread in self._threads:
-            thread.join()
-        self.drive.close()
-
-    def _work(self) -> None:
-        while job := self._jobs.get():
-            job()

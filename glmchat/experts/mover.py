@@ -1,16 +1,17 @@
 """Moving experts' bytes between disk, RAM and VRAM without ever racing on a slot."""
 
 from contextlib import suppress
-from functools import partial
-from queue import SimpleQueue
+from typing import TYPE_CHECKING
 
+from glmchat.errors import GlmchatError
 from glmchat.experts.catalog import Catalog, Copy, Piece
 from glmchat.experts.counters import Tier, TierCounters
-from glmchat.experts.drive import Readers
 from glmchat.experts.policy import Moves
 from glmchat.experts.slots import Slot, SlotPool
-from glmchat.kernels.host import bytes_at
 from glmchat.kernels.link import Fence, Link
+
+if TYPE_CHECKING:
+    from glmchat.experts.readers import Readers
 
 
 class Mover:
@@ -22,7 +23,7 @@ class Mover:
         ram: SlotPool,
         vram: SlotPool | None,
         link: Link | None,
-        readers: Readers,
+        readers: "Readers",
         counters: TierCounters,
     ) -> None:
         self.catalog = catalog
@@ -33,15 +34,15 @@ class Mover:
         self.counters = counters
         self.reading: dict[int, list[Piece]] = {}  # the pieces that have not arrived
         self._landed: dict[int, list[Piece]] = {}  # those that have, before the upload began
-        self._arrivals: SimpleQueue[tuple[int, Piece, Exception | None]] = SimpleQueue()
 
     def start_read(self, key: int) -> None:
         layout, pieces = self.catalog.plan_read(key)
         slot = self.ram.take(key, layout)
+        if slot.fence:  # the oldest of any free slot's, so seldom a wait
+            slot.fence.synchronize()
+            slot.fence = None
+        self.readers.start(key, pieces, slot.address)
         self.reading[key], self._landed[key] = pieces, []
-        for piece in pieces:
-            self.readers.submit(partial(self._read, key, piece, slot.address, slot.fence))
-        slot.fence = None
         self.counters.disk_bytes += self.catalog.encoding.nbytes
 
     def start_upload(self, key: int) -> None:
@@ -61,22 +62,22 @@ class Mover:
 
     def receive(self, blocks: bool) -> None:
         """Take in the pieces that have been read, waiting for one if `blocks`."""
-        while blocks or not self._arrivals.empty():
-            blocks = False
-            key, piece, error = self._arrivals.get()
+        failure = None
+        for key, piece, error in self.readers.receive(blocks):
             self._landed[key].append(piece)
             self.reading[key].remove(piece)
             if not self.reading[key]:
                 del self.reading[key], self._landed[key]
-            if error:
-                raise error
-            if self.vram and key in self.vram.held:
+            failure = failure or error
+            if not failure and self.vram and key in self.vram.held:
                 self._upload(key, self.ram.held[key].layout.copies_within(piece))
+        if failure:
+            raise failure
 
     def finish_reads(self) -> None:
         """Wait until no read is in flight. The caller drops those experts, whole or not."""
         while self.reading:
-            with suppress(Exception):
+            with suppress(GlmchatError):
                 self.receive(blocks=True)
 
     def apply(self, moves: Moves, mirrors: bool) -> None:
@@ -103,16 +104,6 @@ class Mover:
         if self.link:
             for lane in (self.link.up, self.link.compute, self.link.down):
                 lane.mark().synchronize()
-
-    def _read(self, key: int, piece: Piece, address: int, fence: Fence | None) -> None:
-        try:
-            if fence:
-                fence.synchronize()
-            self.readers.drive.read(piece, bytes_at(address + piece.landing, piece.size))
-        except Exception as error:
-            self._arrivals.put((key, piece, error))
-        else:
-            self._arrivals.put((key, piece, None))
 
     def _upload(self, key: int, copies: list[Copy] | tuple[Copy, ...]) -> None:
         assert self.vram and self.link

@@ -13,7 +13,7 @@ import numpy as np
 from glmchat import paths
 from glmchat.atomic import write_atomically
 from glmchat.experts.catalog import Piece
-from glmchat.experts.drive import Drive, Readers
+from glmchat.experts.drive import QUEUE_DEPTH, Drive
 from glmchat.kernels.base import Backend
 from glmchat.kernels.host import allocate
 from glmchat.kernels.link import Link
@@ -32,7 +32,7 @@ class Rates:
 def measure_disk(path: Path, seconds: float = 1.0, drive: Drive | None = None) -> float | None:
     """Read random blocks of a file as the tiers do; None if the file is too small to tell."""
     blocks = path.stat().st_size // _READ
-    if blocks < 2 * Readers.THREADS:
+    if blocks < 2 * QUEUE_DEPTH:
         return None
     reader = drive or Drive()
     order = iter(np.tile(np.random.default_rng().permutation(blocks), 64).tolist())
@@ -44,7 +44,7 @@ def measure_disk(path: Path, seconds: float = 1.0, drive: Drive | None = None) -
             count += 1
         return count * _READ
 
-    buffers = allocate(Readers.THREADS * _READ).reshape(-1, _READ)
+    buffers = allocate(QUEUE_DEPTH * _READ).reshape(-1, _READ)
     buffers.fill(0)
     try:
         with ThreadPoolExecutor(len(buffers)) as pool:

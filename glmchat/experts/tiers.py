@@ -93,14 +93,16 @@ class Tiers:
             self._apply(self.policy.admit(delivered, self.top, self._in_place))
 
     def count_resident(self, counts: np.ndarray) -> None:
-        """Take in how often each expert was picked in a step that needed no delivery."""
-        keys = counts.nonzero()[0]
-        self.policy.use(slice(None), keys)
+        """Take in how often each expert was picked in a step that needed no delivery.
+
+        The policy is left out: nothing is evicted now, and its scores reach back only a few steps.
+        """
+        used = int(np.count_nonzero(counts))
         self.pick_counts += counts.reshape(self.pick_counts.shape)
         if self.top == Tier.VRAM:
-            self.counters.vram_hits += len(keys)
+            self.counters.vram_hits += used
         else:
-            self.counters.ram_hits += len(keys)
+            self.counters.ram_hits += used
 
     def abandon(self) -> None:
         """After a step that did not finish, forget whatever was on its way."""

@@ -105,9 +105,10 @@ class Decoder:
                 program()
             finally:
                 self.ops.is_prefilling = False
+            self._follow([(context, tokens)])
             wanted = batch.residual if all_logits else batch.residual[-1:]
             logits = [self._head(wanted[span]) for span in spans(len(wanted), DECODE_ROWS)]
-        self._advance([(context, tokens)])
+        context.tokens += map(int, tokens)
         if self.dispatcher.recorder:
             self.dispatcher.recorder.begin_request()
         return np.concatenate(logits)
@@ -128,10 +129,12 @@ class Decoder:
             if is_resident := self.experts.is_resident:
                 self.dispatcher.begin_resident()
             self._step_program(len(rows), is_resident)()
+            self._follow(additions)  # issued while the device is still busy
             logits = self._download_logits(len(rows))
             if is_resident:
                 self.dispatcher.end_resident(len(rows))
-        self._advance(additions)
+        for context, tokens in additions:
+            context.tokens += map(int, tokens)
         if not is_resident and self.experts.counters.disk_reads == reads:
             self.warmer.fill_some()  # the drive has nothing better to do
         return logits
@@ -193,12 +196,11 @@ class Decoder:
                 dispatcher.stopwatch.collect()
                 tiers.counters.step_s += time.perf_counter() - began
 
-    def _advance(self, additions: Sequence[tuple[PagedContext, Sequence[int]]]) -> None:
+    def _follow(self, additions: Sequence[tuple[PagedContext, Sequence[int]]]) -> None:
         row = 0
         for context, tokens in additions:
             if self.mtp and len(tokens):
                 self.mtp.follow(context, tokens, self._workspace.residual[row : row + len(tokens)])
-            context.tokens += map(int, tokens)
             row += len(tokens)
 
     def _step_program(self, rows: int, is_resident: bool) -> Program:
@@ -206,6 +208,8 @@ class Decoder:
             batch = self._workspace.batch(rows)
             program = self._build(batch, is_kept=True, is_resident=is_resident)
             program.add(partial(self._project, batch.residual))
+            if is_resident:
+                program.add(self.dispatcher.announce_resident)
             self._programs[rows, is_resident] = program.finish()
         return self._programs[rows, is_resident]
 

@@ -4,6 +4,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 import xxhash
 
@@ -30,6 +31,9 @@ from glmchat.models.layers import Network
 from glmchat.models.weights import Loader
 from glmchat.options import ModelOptions
 from glmchat.progress import Notice, Progress, Reporter, ignore
+
+if TYPE_CHECKING:
+    from glmchat.kernels.cpu.backend import CpuBackend
 
 _KV_VERSION = 1  # raised when the layout or meaning of saved KV changes
 _MOST_LAYERS_AT_ONCE = 4  # each holds a matrix or two in memory beside its result
@@ -92,7 +96,7 @@ def build_model(
             resources.callback(assembly.close)
             assist = None
             if link and plan.ram.main.slots and options.cpu_assist == "auto" and not options.exact:
-                host = open_backend("cpu", False, options.threads, report)
+                host = cast("CpuBackend", open_backend("cpu", False, options.threads, report))
                 resources.callback(host.close)
                 copy_s = blueprint.catalog.encoding.nbytes / _link_rate(ops, link)
                 assist = Assist(assembly.tiers, ops, host, copy_s, blueprint.model.moe.picks)

@@ -1,6 +1,8 @@
 import random
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from queue import SimpleQueue
 
 import numpy as np
 import pytest
@@ -8,35 +10,48 @@ import pytest
 from glmchat.errors import GlmchatError
 from glmchat.experts import catalog
 from glmchat.experts.counters import Tier, TierCounters
-from glmchat.experts.drive import Drive, Readers
+from glmchat.experts.drive import Drive
 from glmchat.experts.mover import Mover
 from glmchat.experts.slots import SlotPool
 from glmchat.experts.tiers import Tiers
 from glmchat.experts.warming import Warmer
-from glmchat.kernels.host import allocate
+from glmchat.kernels.host import allocate, bytes_at
 from tests.experts import double
 from tests.experts.shelf import LAYERS, PER_LAYER, Shelf
 
 EXPERTS = LAYERS * PER_LAYER
 
 
-class MoodyDrive(Drive):
-    """Scribbles on its target first, so that a slot in use cannot survive being read into."""
+class MoodyReaders:
+    """Scribble on their target first, so that a slot in use cannot survive being read into."""
 
-    fails_at = None
+    fails_at = 0  # counts down to the piece that fails
 
     def __init__(self, delay):
-        super().__init__()
         self._dawdle = partial(double.dawdle, random.Random(0), delay)
+        self._drive, self._pool, self._arrivals = Drive(), ThreadPoolExecutor(12), SimpleQueue()
 
-    def read(self, piece, out):
+    def start(self, key, pieces, slot):
+        for piece in pieces:
+            self.fails_at -= 1
+            error = GlmchatError("the drive is gone") if self.fails_at == 0 else None
+            self._pool.submit(
+                self._read, bytes_at(slot + piece.landing, piece.size), key, piece, error
+            )
+
+    def receive(self, blocks):
+        return [self._arrivals.get() for _ in range(max(self._arrivals.qsize(), blocks))]
+
+    def close(self):
+        self._pool.shutdown()
+        self._drive.close()
+
+    def _read(self, out, key, piece, error):
         out.fill(0xFF)
         self._dawdle()
-        if self.fails_at is not None:
-            self.fails_at -= 1
-            if self.fails_at == 0:
-                raise GlmchatError("the drive is gone")
-        super().read(piece, out)
+        if not error:
+            self._drive.read(piece, out)
+        self._arrivals.put((key, piece, error))
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +74,7 @@ def tiers_of(shelf, vram_slots, ram_slots, staging=2, delay=0.0):
 
     link = None if vram_slots is None else double.Link(delay=delay)
     vram = link and pool(vram_slots, shelf.catalog.vram_slot_bytes)
-    readers = Readers(MoodyDrive(delay))
+    readers = MoodyReaders(delay)
     ram = pool(ram_slots, shelf.catalog.ram_slot_bytes)
     try:
         yield Tiers(Mover(shelf.catalog, ram, vram, link, readers, TierCounters()))
@@ -130,7 +145,7 @@ def test_a_failed_read_fails_the_step_and_leaves_the_tiers_sound(shelf, vram_slo
     rng = np.random.default_rng(0)
     with tiers_of(shelf, vram_slots, 3, delay=0.001) as tiers:
         for fails_at in range(1, 30, 7):
-            tiers.mover.readers.drive.fails_at = fails_at
+            tiers.mover.readers.fails_at = fails_at
             with pytest.raises(GlmchatError, match="the drive is gone"):
                 run_step(shelf, tiers, [np.arange(PER_LAYER)] * LAYERS, is_sweep)
             tiers.abandon()

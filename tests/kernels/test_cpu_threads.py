@@ -50,6 +50,29 @@ def test_every_task_runs_once_whatever_the_threads_and_with_teams_side_by_side()
         np.testing.assert_array_equal(total, alone)
 
 
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_an_errand_gives_the_same_sums_whoever_leads_it(threads):
+    with closing(CpuBackend(False, threads)) as backend:
+        replay, out = counting(backend)
+        for pause_s in [0, 0.01] * 10:
+            replay.start()
+            time.sleep(pause_s)
+            assert replay.finish() > 0
+        np.testing.assert_array_equal(out, total_on(1))
+
+
+def test_an_errand_runs_while_its_caller_is_away():
+    with closing(CpuBackend(False, 2)) as backend:
+        replay, out = counting(backend)
+        replay.start()
+        deadline = time.monotonic() + 60
+        while not out.all() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        has_begun = out.all()
+        replay.finish()
+        assert has_begun
+
+
 def test_helpers_rest_between_replies_and_wake_for_the_next():
     before = helpers()
     with closing(CpuBackend(False, 2)) as backend:

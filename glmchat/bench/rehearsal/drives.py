@@ -24,14 +24,22 @@ class SimulatedDrive(Drive):
     def __init__(self, rate: float, is_direct: bool) -> None:
         super().__init__(is_direct=is_direct)
         self._rate = rate
-        self._free_at = 0.0
+        self._free_at = 0
         self._queue = threading.Lock()
 
-    def read(self, piece: Piece, out: np.ndarray) -> None:
+    def due_ns(self, piece: Piece) -> int:
         with self._queue:
-            done = self._free_at = max(time.perf_counter(), self._free_at) + piece.size / self._rate
+            self._free_at = max(_now_ns(), self._free_at) + round(1e9 * piece.size / self._rate)
+            return self._free_at
+
+    def read(self, piece: Piece, out: np.ndarray) -> None:
+        due = self.due_ns(piece)
         super().read(piece, out)
-        time.sleep(max(0, done - time.perf_counter()))
+        time.sleep(max(0, due - _now_ns()) / 1e9)
+
+
+def _now_ns() -> int:
+    return time.clock_gettime_ns(time.CLOCK_MONOTONIC)  # the readers' clock
 
 
 def keep_on_disk(weights: RandomWeights, report: Reporter) -> None:

@@ -2,20 +2,20 @@
 
 The caller leads. It offers each step's tasks, takes its share, and waits only for tasks that
 others have taken. So a helper that is asleep, or has lost its core, delays nobody.
+An errand is a table that a helper leads while the caller does something else.
 """
 
-import functools
 import os
 import struct
 import threading
-import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
 
+from glmchat.kernels.cpu import libc
 from glmchat.kernels.cpu.intrinsics import (
     atomic_add,
     atomic_load,
@@ -29,19 +29,12 @@ from glmchat.kernels.host import allocate
 from glmchat.kernels.jit import native
 
 # Byte offsets into the shared state. Words that different threads write are far apart.
-_LEFT, _TOTAL, _GRAIN, _KERNEL, _ARGUMENTS, _THREADS = range(0, 48, 8)
-_DONE, _SLEEPERS, _IS_CLOSED, _CLOCKS = range(128, 640, 128)
+_LEFT, _TOTAL, _GRAIN, _KERNEL, _ARGUMENTS, _THREADS, _RINGER = range(0, 56, 8)
+_DONE, _SLEEPERS, _IS_CLOSED, _ERRAND, _CLOCKS = range(128, 768, 128)
+_ERRAND_BEGAN, _ERRAND_ENDED = _ERRAND + 8, _ERRAND + 16
 
 _SPINS = 2000  # some tens of microseconds; after that a waiting thread yields its core
 _AWAKE_NS = 3_000_000  # longer than the gap between two layers or two tokens
-_MONOTONIC = time.CLOCK_MONOTONIC
-
-_yield = types.ExternalFunction("sched_yield", types.intc())
-_clock = types.ExternalFunction("clock_gettime", types.intc(types.intc, types.intp))
-_read, _write = (
-    types.ExternalFunction(name, types.intp(types.intc, types.intp, types.intp))
-    for name in ("read", "write")
-)
 
 
 class Step(NamedTuple):
@@ -54,34 +47,50 @@ class Step(NamedTuple):
     times: np.ndarray | None = None  # multiplies `tasks` by a word that an earlier step wrote
 
 
+class Recording:
+    """Steps that are ready to run. It keeps their memory alive."""
+
+    def __init__(self, team: "Team", steps: Sequence[Step]) -> None:
+        words = []
+        for step in steps:
+            words += [step.kernel, step.tasks, _word(step.times), step.grain, len(step.arguments)]
+            words += map(_word, step.arguments)
+        self._state, self._kept = team.address, (team, steps)
+        self._words = np.array([*words, 0], np.int64)
+        self._table = self._words.ctypes.data
+
+    def __call__(self) -> None:
+        _lead(self._state, self._table, 0)
+
+    def start(self) -> None:
+        """Have a helper lead, and return at once. The team runs nothing else before `finish`."""
+        _post_errand(self._state, self._table)
+
+    def finish(self) -> float:
+        """Help with what is left, and return the seconds from `start` to the last step's end."""
+        return _join_errand(self._state) / 1e9
+
+
 class Team:
     def __init__(self, threads: int) -> None:
         self._state = allocate(_CLOCKS + 128 * threads)
-        self._state.view(np.int64)[_THREADS // 8] = threads
-        self._address = self._state.ctypes.data
-        bell, self._ringer = os.pipe()
+        self.address = self._state.ctypes.data
+        bell, ringer = os.pipe()
+        self._state.view(np.int64)[[_THREADS // 8, _RINGER // 8]] = threads, ringer
         _help.compile((types.int64,) * 3)
         self.bind([])()
         helpers = [
             threading.Thread(
-                target=_help, args=(self._address, thread, bell), name="glmchat-cpu", daemon=True
+                target=_help, args=(self.address, thread, bell), name="glmchat-cpu", daemon=True
             )
             for thread in range(1, threads)
         ]
         for helper in helpers:
             helper.start()
-        self.close = weakref.finalize(self, _dismiss, helpers, self._state, bell, self._ringer)
+        self.close = weakref.finalize(self, _dismiss, helpers, self._state, bell, ringer)
 
-    def bind(self, steps: Sequence[Step]) -> Callable[[], None]:
-        """Return a call that runs the steps, and keeps their memory alive."""
-        words = []
-        for step in steps:
-            words += [step.kernel, step.tasks, _word(step.times), step.grain, len(step.arguments)]
-            words += map(_word, step.arguments)
-        return functools.partial(self._run, np.array(words, np.int64), steps)
-
-    def _run(self, table: np.ndarray, _steps: Sequence[Step]) -> None:
-        _lead(self._address, table, self._ringer)
+    def bind(self, steps: Sequence[Step]) -> Recording:
+        return Recording(self, steps)
 
 
 def _word(argument: Any) -> int:
@@ -103,16 +112,16 @@ def _dismiss(helpers: list[threading.Thread], state: np.ndarray, bell: int, ring
 
 
 @native()
-def _lead(state: int, table: np.ndarray, ringer: int) -> None:
-    at = 0
-    while at < len(table):
-        kernel, tasks, times, grain = table[at], table[at + 1], table[at + 2], table[at + 3]
-        arguments = np.int64(table.ctypes.data) + 8 * (at + 5)
-        at += 5 + table[at + 4]
+def _lead(state: int, table: int, thread: int) -> None:
+    words, at = pointer(table, np.int64), 0
+    while words[at]:
+        kernel, tasks, times, grain = words[at], words[at + 1], words[at + 2], words[at + 3]
+        arguments = table + 8 * (at + 5)
+        at += 5 + words[at + 4]
         if times:
             tasks *= atomic_load(times)
         if tasks <= grain:
-            call_kernel(kernel, arguments, 0, tasks, 0)
+            call_kernel(kernel, arguments, 0, tasks, thread)
             continue
         atomic_store(state + _DONE, 0)
         atomic_store(state + _TOTAL, tasks)
@@ -120,18 +129,27 @@ def _lead(state: int, table: np.ndarray, ringer: int) -> None:
         atomic_store(state + _KERNEL, kernel)
         atomic_store(state + _ARGUMENTS, arguments)
         atomic_store(state + _LEFT, tasks)
-        sleepers = atomic_load(state + _SLEEPERS)
-        if sleepers:
-            atomic_add(state + _SLEEPERS, -sleepers)
-            _write(ringer, state, sleepers)  # any byte wakes one helper
-        _take_tasks(state, 0)
+        _wake_helpers(state)
+        _take_tasks(state, thread)
         spins = 0
         while atomic_load(state + _DONE) < tasks:
-            spins += 1
-            if spins < _SPINS:
-                pause()
-            else:
-                _yield()
+            spins = _wait(spins)
+
+
+@native()
+def _wake_helpers(state: int) -> None:
+    sleepers = atomic_load(state + _SLEEPERS)
+    if sleepers and swap_if(state + _SLEEPERS, sleepers, 0):
+        libc.write(atomic_load(state + _RINGER), state, sleepers)  # any byte wakes one helper
+
+
+@native()
+def _wait(spins: int) -> int:
+    if spins < _SPINS:
+        pause()
+    else:
+        libc.sched_yield()
+    return spins + 1
 
 
 @native()
@@ -152,25 +170,45 @@ def _take_tasks(state: int, thread: int) -> None:
         atomic_add(state + _DONE, done)
 
 
+@native(nogil=False)
+def _post_errand(state: int, table: int) -> None:
+    atomic_store(state + _ERRAND_BEGAN, libc.monotonic_ns(state + _CLOCKS))
+    atomic_store(state + _ERRAND_ENDED, 0)
+    atomic_store(state + _ERRAND, table)
+    _wake_helpers(state)
+
+
+@native()
+def _join_errand(state: int) -> int:
+    spins = 0
+    while not atomic_load(state + _ERRAND_ENDED):
+        spins = 0 if _work(state, 0) else _wait(spins)
+    return atomic_load(state + _ERRAND_ENDED) - atomic_load(state + _ERRAND_BEGAN)
+
+
+@native()
+def _work(state: int, thread: int) -> bool:
+    """Take tasks, or the lead of an errand that has no leader yet. Say whether there was any."""
+    if atomic_load(state + _LEFT):
+        _take_tasks(state, thread)
+        return True
+    table = atomic_load(state + _ERRAND)
+    if not table or not swap_if(state + _ERRAND, table, 0):
+        return False
+    _lead(state, table, thread)
+    atomic_store(state + _ERRAND_ENDED, libc.monotonic_ns(state + _CLOCKS + 128 * thread))
+    return True
+
+
 @native()
 def _help(state: int, thread: int, bell: int) -> None:
     clock = state + _CLOCKS + 128 * thread
     spins = idle_since = 0
     while not atomic_load(state + _IS_CLOSED):
-        spins += 1
-        if atomic_load(state + _LEFT):
-            _take_tasks(state, thread)
+        spins = 0 if _work(state, thread) else _wait(spins)
+        if spins == _SPINS:
+            idle_since = libc.monotonic_ns(clock)
+        elif spins > _SPINS and libc.monotonic_ns(clock) - idle_since > _AWAKE_NS:
+            atomic_add(state + _SLEEPERS, 1)
+            libc.read(bell, clock, 1)
             spins = 0
-        elif spins < _SPINS:
-            pause()
-        else:
-            _clock(_MONOTONIC, clock)
-            now = pointer(clock, np.int64)[0] * 1_000_000_000 + pointer(clock, np.int64)[1]
-            if spins == _SPINS:
-                idle_since = now
-            if now - idle_since < _AWAKE_NS:
-                _yield()
-            else:
-                atomic_add(state + _SLEEPERS, 1)
-                _read(bell, clock, 1)
-                spins = 0
