@@ -56,8 +56,8 @@ class Sampler:
         if self.top_k <= 0 and self.top_p >= 1:
             return 0.0
         mass = 0.0 if self.top_k > 0 else float(weights.sum())
-        for floor in (1e-2, 1e-4, 1e-6, 0):
-            top = weights[weights > floor]
+        for floor in (1e-3, 1e-6, 0):
+            top = weights.take(np.flatnonzero(weights > floor))  # faster than a mask as an index
             if len(top) >= self.top_k and top.sum() >= self.top_p * mass:
                 break
         top = np.sort(top)[::-1]

@@ -13,10 +13,11 @@ from glmchat.kernels.jit import host_features
 
 class Avx2(Cpu):
     lanes = 8
+    _shuffle, _sum_bytes, _sum_words = "avx2.pshuf.b", "avx2.pmadd.ub.sw", "avx2.pmadd.wd"
 
     def look_up(self, table: Sequence[int], nibbles: Value) -> Value:
-        entries = self.vector([*table] * 2, I8)
-        return self.call("llvm.x86.avx2.pshuf.b", nibbles.raw.type, entries, nibbles)
+        entries = self.vector([*table] * (self.lanes // 4), I8)
+        return self.call(f"llvm.x86.{self._shuffle}", nibbles.raw.type, entries, nibbles)
 
     def small_dot(self, total: Value, weights: Pair, x: Pair) -> Value:
         first, second = map(self._sum_pairs, weights, x)
@@ -25,26 +26,37 @@ class Avx2(Cpu):
     def byte_dot(self, total: Value, weights: Pair, x: Pair) -> Value:
         # Biased weights would saturate the 16-bit pairs, so their signs move to x.
         for left, right in zip(weights, x, strict=True):
-            signed = self.call("llvm.x86.avx2.psign.b", right.raw.type, right, left)
-            total += self._widen(self._sum_pairs((left < 0).choose(0 - left, left), signed))
+            sizes = (left < 0).choose(0 - left, left)
+            total += self._widen(self._sum_pairs(sizes, self._signed_as(right, left)))
         return total
 
+    def _signed_as(self, x: Value, signs: Value) -> Value:
+        return self.call("llvm.x86.avx2.psign.b", x.raw.type, x, signs)
+
     def _sum_pairs(self, unsigned: Value, signed: Value) -> Value:
-        return self.call("llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), unsigned, signed)
+        words = ir.VectorType(I16, 2 * self.lanes)
+        return self.call(f"llvm.x86.{self._sum_bytes}", words, unsigned, signed)
 
     def _widen(self, sums: Value) -> Value:
-        ones = self.vector([1] * 16, I16)
-        return self.call("llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), sums, ones)
+        ones = self.vector([1] * 2 * self.lanes, I16)
+        return self.call(f"llvm.x86.{self._sum_words}", ir.VectorType(I32, self.lanes), sums, ones)
 
 
-class Avx512Vnni(Cpu):
+class Avx512(Avx2):
     lanes = 16
     registers = 32
+    _shuffle = "avx512.pshuf.b.512"
+    _sum_bytes, _sum_words = "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"
+
+    def _signed_as(self, x: Value, signs: Value) -> Value:
+        return (signs < 0).choose(0 - x, x)
+
+
+class Avx512Vnni(Avx512):
     byte_bias = 128
 
-    def look_up(self, table: Sequence[int], nibbles: Value) -> Value:
-        entries = self.vector([*table] * 4, I8)
-        return self.call("llvm.x86.avx512.pshuf.b.512", nibbles.raw.type, entries, nibbles)
+    def small_dot(self, total: Value, weights: Pair, x: Pair) -> Value:
+        return self.byte_dot(total, weights, x)
 
     def byte_dot(self, total: Value, weights: Pair, x: Pair) -> Value:
         name = "llvm.x86.avx512.vpdpbusd.512"
@@ -86,6 +98,8 @@ def host_targets() -> list[Target]:
     targets = []
     if present >= {"avx512bw", "avx512vl", "avx512vnni"}:
         targets.append(Target("avx512-vnni", Avx512Vnni, triple, processor, features))
+    if present >= {"avx512bw", "avx512vl"}:
+        targets.append(Target("avx512", Avx512, triple, processor, features))
     if present >= {"avx2", "fma", "f16c"}:
         targets.append(Target("avx2", Avx2, triple, "x86-64-v3"))
     return [*targets, Target("portable", WithoutHalves, triple, "x86-64")]
