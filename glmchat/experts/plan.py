@@ -35,6 +35,7 @@ class Footprint:
     """What a model needs, whatever the machine."""
 
     dense_bytes: int
+    int4_saves: int  # of those, with --dense int4
     scratch_bytes: Callable[[int], int]  # by the rows of a prefill chunk
     page_bytes: int
     max_positions: int
@@ -199,17 +200,19 @@ def _plan_tier(
     )
     plan = TierPlan(budget, main, mtp)
     if main.nbytes > room:
-        raise GlmchatError(_explain(name, plan, fixed, slots))
+        raise GlmchatError(_explain(name, plan, fixed, slots, footprint))
     return plan
 
 
-def _explain(name: str, plan: TierPlan, fixed: dict[str, int], slots: int | None) -> str:
+def _explain(
+    name: str, plan: TierPlan, fixed: dict[str, int], slots: int | None, footprint: Footprint
+) -> str:
     parts = fixed | {"expert slots": plan.nbytes}
     needed = sum(parts.values())
     cures = [f"--{name} {round_up(needed, 256 * MIB) // MIB}M or more"]
     if slots:
         cures.append(f"fewer --{name}-slots")
-    if fixed.get("dense weights", 0) > needed / 3:
+    if "dense weights" in fixed and needed - footprint.int4_saves <= plan.budget:
         cures.append("--dense int4")
     if name == "vram":
         cures.append("--device cpu")

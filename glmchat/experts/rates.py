@@ -61,7 +61,7 @@ def measure_memory(threads: int, size: int = 1 << 30) -> float:
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(lambda share: share.fill(1), shares))
         times = []
-        for _ in range(8):
+        for _ in range(5):
             began = time.perf_counter()
             list(pool.map(np.max, shares))
             times.append(time.perf_counter() - began)

@@ -1,5 +1,7 @@
 """What is known of a model before any weights are read: its tensors and its needs in memory."""
 
+from functools import cached_property
+
 from glmchat.checkpoint.base import WeightSource
 from glmchat.experts.catalog import Catalog, mlp_shapes
 from glmchat.experts.plan import Bank, Footprint
@@ -26,10 +28,13 @@ class Blueprint:
         )
         self._longest = options.max_seq or model.max_positions
 
-    @property
+    @cached_property
     def footprint(self) -> Footprint:
+        narrowed = Census(self.source, "int4")
+        Network(narrowed, self.model, self.pages)
         return Footprint(
             dense_bytes=sum(self.census.sizes),
+            int4_saves=sum(self.census.sizes) - sum(narrowed.sizes),
             scratch_bytes=self._scratch_bytes,
             page_bytes=self.pages.page_bytes,
             max_positions=self.model.max_positions,

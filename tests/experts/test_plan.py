@@ -10,6 +10,7 @@ from glmchat.options import ModelOptions
 
 GLM = Footprint(
     dense_bytes=17 * GIB,
+    int4_saves=5 * GIB,
     scratch_bytes=lambda rows: 300_000_000 + 350_000 * rows,
     page_bytes=6_184_960,
     max_positions=1 << 20,
@@ -62,9 +63,14 @@ def test_the_context_may_grow_into_the_expert_slots():
 
 def test_a_refusal_names_a_budget_that_works():
     with pytest.raises(GlmchatError, match=r"dense weights 17.*--dense int4") as refusal:
-        make_plan(GLM, ModelOptions(ram="10G"), None, 120 * GIB)
+        make_plan(GLM, ModelOptions(ram="15G"), None, 120 * GIB)
     cure = re.search(r"--ram (\w+) or more", str(refusal.value))[1]
     assert make_plan(GLM, ModelOptions(ram=cure), None, 120 * GIB).max_seq >= 2048
+
+
+def test_int4_is_not_suggested_where_it_would_not_be_enough():
+    with pytest.raises(GlmchatError, match=r"Try --ram \d+M or more\.$"):
+        make_plan(GLM, ModelOptions(ram="10G"), None, 120 * GIB)
 
 
 @pytest.mark.parametrize(
