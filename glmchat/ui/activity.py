@@ -13,7 +13,7 @@ _STAGES: dict[Stage, str] = {
     "download": "Downloading",
     "convert": "Converting, once",
     "verify": "Verifying",
-    "compile": "Compiling kernels, once",
+    "compile": "Preparing kernels",
     "load": "Loading",
     "restore": "Restoring the context",
     "prefill": "Reading the prompt",
@@ -36,6 +36,9 @@ class Task:
         if not before or (before.stage, before.total) != (progress.stage, progress.total):
             self._stage_began, self._first_done = self._heard, progress.done
         self.label, self.progress = _STAGES[progress.stage], progress
+        if progress.total and progress.done >= progress.total:  # a full bar would look stuck
+            self.label = _STAGES["prefill" if progress.stage in ("restore", "prefill") else "load"]
+            self.progress = None
 
     def seconds_left(self) -> float | None:
         progress = self.progress

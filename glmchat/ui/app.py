@@ -19,6 +19,7 @@ from glmchat.ui.screens.help import ActionCommands
 from glmchat.ui.theme import THEMES
 
 _QUIT_S = 1.6
+_SWITCH_INTERVAL_S = 0.001  # how long a thread that loads a model may keep the GIL from the keys
 
 
 class ChatApp(App[None]):
@@ -61,6 +62,7 @@ class ChatApp(App[None]):
 def run_app(launch: Launch) -> int:
     """Give the exit status, or end the process if the engine is slow to stop."""
     gc.freeze()  # a full collection over all the modules would hold a key up for 100 ms
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
     app = ChatApp(launch)
     app.run()
     closing = background.start(app.main.models.close)

@@ -11,7 +11,7 @@ from typing import Literal
 from glmchat.engine.chat import Chat
 from glmchat.engine.messages import Delta, Event, Responder, Started
 from glmchat.engine.recording import Recording
-from glmchat.errors import ContextFullError, GlmchatError
+from glmchat.errors import GlmchatError
 from glmchat.progress import Notice, Progress
 from glmchat.store.records import Turn
 from glmchat.textfiles import one_line
@@ -19,12 +19,12 @@ from glmchat.ui.activity import Task
 from glmchat.ui.background import off_thread
 from glmchat.ui.composer.attachments import split_message
 from glmchat.ui.figures import counted
+from glmchat.ui.problems import explain
 from glmchat.ui.transcript.blocks import Block, MessageBlock, Note, ReplyBlock, UserBlock
 
 Change = Literal["text", "blocks", "finished", "broken off"]
 
 _STOP_WAIT_S = 0.8
-_FULL_CONTEXT_CURE = "/rebuild drops old reasoning, /settings raises max_seq, /new starts afresh."
 
 
 class OpenChat:
@@ -40,7 +40,7 @@ class OpenChat:
         self._prelude: list[Note] = []  # said of a reply that has no place in the transcript yet
         self._has_model = asyncio.Event()
         self._running: asyncio.Task[None] | None = None
-        self._is_stopping = self._has_started = False
+        self._is_stopping = False
         self._tokens = 0
         self.use(chat.responder)
         for problem in self.conversation.problems:
@@ -94,6 +94,9 @@ class OpenChat:
 
     def check_idle(self) -> None:
         self.conversation.check_writable()
+        self.check_no_reply()
+
+    def check_no_reply(self) -> None:
         if self.task:
             raise GlmchatError("A reply is under way. Esc stops it.")
 
@@ -124,8 +127,8 @@ class OpenChat:
             block = self._blocks[turn.id] = (UserBlock if turn.role == "user" else ReplyBlock)(turn)
         versions = self.conversation.versions(turn)
         block.version = versions.index(turn) + 1, len(versions)
+        block.is_last = is_last and not self.task
         if isinstance(block, ReplyBlock):
-            block.is_last = is_last and not self.task
             block.is_live = self.reply is not None and self.reply.turn is turn
             block.catch_up()
         return block
@@ -153,7 +156,7 @@ class OpenChat:
             self.send(self.queued.pop(0))
 
     async def _follow(self, task: Task, reply: Recording) -> None:
-        self.reply, self._has_started = reply, False
+        self.reply = reply
         if self._is_stopping:
             reply.cancel()
         self._changed("blocks")
@@ -164,18 +167,22 @@ class OpenChat:
         self._notes[after] += self._prelude
         self._prelude = []
 
+    def _show_prelude(self, reply: Recording) -> None:
+        """What is said before the first token goes above the reply, whichever thread was first."""
+        if reply.turn:
+            self._place_prelude(reply.turn.parent)
+        self._changed("blocks")
+
     def _take(self, event: Event, reply: Recording, task: Task) -> None:
         match event:
-            case Notice() if not self._has_started:
+            case Notice() if not self._tokens:
                 self._prelude.append(Note(event.text))
-                self._changed("blocks")
+                self._show_prelude(reply)
             case Notice():
                 self.note(event.text)
-            case Started() if reply.turn:
-                self._has_started = True
-                self._place_prelude(reply.turn.parent)
+            case Started():
                 task.label = "Reading the prompt"
-                self._changed("blocks")
+                self._show_prelude(reply)
             case Progress() if not self._is_stopping:
                 task.report(event)
                 self._changed("text")
@@ -186,14 +193,6 @@ class OpenChat:
                     task.label = "Thinking" if event.reasoning else "Writing"
                 task.progress, task.detail = None, counted(self._tokens, "token")
                 self._changed("blocks" if is_first else "text")
-
-
-def explain(error: Exception) -> str:
-    if isinstance(error, ContextFullError):
-        return f"{error}\n{_FULL_CONTEXT_CURE}"
-    if isinstance(error, GlmchatError | OSError):
-        return str(error)
-    return f"Something unexpected went wrong: {type(error).__name__}: {error}"
 
 
 def _glimpse(message: str) -> str:

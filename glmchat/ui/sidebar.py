@@ -15,6 +15,7 @@ from glmchat.store.library import Library, Summary
 from glmchat.ui.actions import Wanted
 from glmchat.ui.background import off_thread
 from glmchat.ui.canvas import Canvas
+from glmchat.ui.composer.attachments import title_of
 from glmchat.ui.figures import counted
 from glmchat.ui.lines import BOLD, PLAIN, Line, fit, paragraph, span
 
@@ -63,7 +64,7 @@ class ChatList(Canvas, can_focus=True):
         if not self.summaries:
             return [(span("  "), *row) for row in paragraph(self.when_empty, width - 3, inks.muted)]
         self._first = max(min(self._first, self._at), self._at - shown + 1)
-        is_active = self.parent is not None and self.parent.has_focus_within  # type: ignore[attr-defined]
+        is_active = self.query_ancestor(Sidebar).has_focus_within
         lines: list[Line] = []
         for at, each in list(enumerate(self.summaries))[self._first : self._first + shown]:
             is_current = each.name == self.current
@@ -148,12 +149,6 @@ class Sidebar(Vertical):
         keys = "r rename    b branch\nx export    d delete" if self.chats.has_focus else ""
         self._keys.update(keys)
         self.chats.redraw()
-
-
-def title_of(opening: str) -> str:
-    """An untitled conversation goes by its first words, which may be those of an attachment."""
-    name, is_file, _ = opening.removeprefix('<file name="').partition('">')
-    return name if is_file and opening.startswith("<file") else opening
 
 
 def _when(moment: datetime) -> str:

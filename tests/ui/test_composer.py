@@ -55,6 +55,9 @@ async def test_commands_complete_and_a_path_is_a_message():
         await user.sees("the nearest is")
         assert user.main.composer.text == "/thnik"
         await user.press("ctrl+u")
+        await user.enter("/quit smoking: how?")
+        await user.sees("takes nothing after it")
+        await user.press("ctrl+u")
         await user.ask("/etc/hosts is empty")
     assert sent(engine) == ["/etc/hosts is empty"]
 
@@ -75,8 +78,9 @@ async def test_attaching_completes_paths_reads_any_encoding_and_refuses_the_rest
         await user.burst(*"/attach m", "tab", "c", "enter")
         await user.sees("▤ cp1252 · 2 lines")
         for name, shown in [
-            ("my docs/utf-16", "▤ utf-16"),
-            ("'my docs/utf-8-sig'", "▤ utf-8-sig"),
+            (r"my\ docs/utf-16", "▤ 2 files: utf-16, cp1252"),
+            ("'my docs/utf-8-sig'", "▤ 3 files: utf-8-sig"),
+            ("~nobody-here/x", "Cannot read ~nobody-here/x"),
             ("image", "binary"),
             ("huge", "larger than 1.0 MiB"),
         ]:

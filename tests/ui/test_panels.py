@@ -59,7 +59,7 @@ async def test_each_figure_is_the_engines_counter():
             "GPU idle 70%",
             "Drive 1.5 of 2.5 GB/s",
             "PCIe 20 of 53 GB/s",
-            "Drafts 65% kept, 1.30×",
+            "Drafts 65% kept 1.30×",
             "In VRAM 3.0 GiB 90 experts",
             "In RAM 5.0 GiB 310 experts",
             "Only disk 600 MiB 600 experts",
@@ -108,6 +108,12 @@ def test_the_map_fits_its_room(shape, room, theme):
     assert 0 < len(rows) < room[1]
     assert len({width_of(row) for row in rows}) == 1
     assert width_of(rows[0]) <= room[0]
+
+
+def test_a_small_map_grows_to_use_the_screen():
+    experts = ExpertMap(np.ones((24, 32), np.uint8), np.zeros((24, 32), np.int64))
+    *rows, _legend = ExpertPicture(experts, None).lines(198, 56, INKS["dark"])
+    assert (width_of(rows[0]), len(rows)) == (192, 48)
 
 
 def test_an_expert_flashes_in_the_tier_it_was_taken_from():

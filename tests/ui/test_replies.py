@@ -1,9 +1,11 @@
 import errno
+import re
 import time
 
 import pytest
 
 from glmchat.errors import ContextFullError
+from glmchat.progress import Notice
 from glmchat.store import records
 from glmchat.store.library import Library
 from tests.ui.driving import using
@@ -68,6 +70,28 @@ async def test_an_engine_error_is_shown_and_the_chat_goes_on(error, shown):
         await user.sees(shown)
         await user.enter("Two")
         await user.sees("Fine")
+
+
+async def test_a_message_left_without_a_reply_offers_to_get_one():
+    async with using(Scripted(RuntimeError("boom"), "Fine")) as user:
+        await user.ask("One")
+        await user.click("/continue asks for one")
+        await user.sees("Fine")
+        assert user.turns == ["One", "Fine"]
+        assert "no reply" not in user.screen
+
+
+async def test_a_notice_goes_above_the_reply_until_that_has_begun():
+    engine = Scripted("", holds=True)
+    async with using(engine) as user:
+        await user.enter("Go")
+        await user.until(lambda: engine.requests)
+        engine.stream.put(Notice("Early."))
+        engine.say("Words.")
+        engine.stream.put(Notice("Late."))
+        engine.finish()
+        await user.sees("regenerate")
+        assert re.findall(r"(\w+)\.  ", user.screen) == ["Early", "Words", "Late"]
 
 
 async def test_rebuild_says_its_cost_first_and_drops_old_reasoning():

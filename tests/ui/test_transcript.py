@@ -93,6 +93,17 @@ async def test_text_is_never_markup_or_an_escape(tmp_path):
         check(user, "message", "reply", "thought", "title", "file")
 
 
+async def test_an_error_in_a_toast_lets_no_escape_through(monkeypatch):
+    def refuse(*_):
+        raise GlmchatError(f"refused {BRACKETS} {ESCAPES}")
+
+    async with using(Scripted()) as user:
+        monkeypatch.setattr(user.main.messages, "do_copy", refuse)
+        await user.enter("/copy")
+        await user.sees(f"refused {BRACKETS}")
+        assert user.screen.replace("\n", "").isprintable()
+
+
 async def test_a_long_chat_lays_out_only_what_is_in_view_and_keeps_the_readers_place(monkeypatch):
     conversation = Library().new()
     for number in range(1, 1001):

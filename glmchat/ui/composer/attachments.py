@@ -1,5 +1,6 @@
 """Files inside a message. They come first, so that editing the question reuses their KV."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,6 +27,19 @@ class Attachment:
     @property
     def label(self) -> str:
         return f"▤ {self.name} · {counted(len(self.text.splitlines()), 'line')}"
+
+
+def typed_path(typed: str) -> Path:
+    """A terminal puts quotes or backslashes in the name of a file that is dropped on it."""
+    spellings = [typed, typed.strip("'\""), re.sub(r"\\(.)", r"\1", typed)]
+    paths = [os.path.expanduser(spelling) for spelling in spellings]
+    return Path(next(filter(os.path.lexists, paths), paths[1]))
+
+
+def title_of(opening: str) -> str:
+    """An untitled conversation goes by its first words, which may be those of an attachment."""
+    name, is_file, _ = opening.removeprefix('<file name="').partition('">')
+    return name if is_file and opening.startswith("<file") else opening
 
 
 def join_message(files: Sequence[Attachment], text: str) -> str:

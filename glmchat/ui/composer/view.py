@@ -68,7 +68,11 @@ class Composer(Editor):
         return had_any
 
     def _show_title(self) -> None:
-        parts = filter(None, [self._purpose, *(file.label for file in self._files)])
+        labels = [file.label for file in self._files]
+        if len(labels) > 1:  # the newest first, since the end may be cut off
+            names = ", ".join(file.name for file in reversed(self._files))
+            labels = [f"▤ {len(labels)} files: {names}"]
+        parts = filter(None, [self._purpose, *labels])
         self.border_title = Content(harmless("  ".join(parts))) or None
 
     def on_text_area_changed(self) -> None:
@@ -107,15 +111,19 @@ class Composer(Editor):
             self.post_message(self.Sent(message))
 
     def _run(self, text: str, name: str, argument: str) -> None:
-        if name in ACTIONS:
+        if name not in ACTIONS:
+            self._refuse(f"There is no command /{name}{suggestion(name, ACTIONS)}.")
+        elif argument and not ACTIONS[name].argument:
+            self._refuse(f"/{name} takes nothing after it.")
+        else:
             self.recall_from([*self._past, text])
             self.put(self._interrupted)
             self._interrupted = ""
             self.post_message(Wanted(name, argument))
-        else:
-            advice = "To send it as a message, put a space before it."
-            problem = f"There is no command /{name}{suggestion(name, ACTIONS)}. {advice}"
-            self.notify(problem, severity="warning", markup=False)
+
+    def _refuse(self, problem: str) -> None:
+        advice = "To send it as a message, put a space before it."
+        self.notify(f"{problem} {advice}", severity="warning", markup=False)
 
     def action_cursor_up(self, select: bool = False) -> None:
         if select or not self._step(-1, self.navigator.is_first_wrapped_line(self.cursor_location)):

@@ -15,10 +15,10 @@ from glmchat.store.locking import InUseError
 from glmchat.ui import background
 from glmchat.ui.actions import Wanted
 from glmchat.ui.background import off_thread
+from glmchat.ui.composer.attachments import title_of
 from glmchat.ui.handlers import Handler
 from glmchat.ui.open_chat import OpenChat
 from glmchat.ui.screens.dialogs import Ask, Confirm
-from glmchat.ui.sidebar import title_of
 
 if TYPE_CHECKING:
     from glmchat.ui.screens.chat import ChatScreen
@@ -99,7 +99,7 @@ class Conversations(Handler):
         how = "A file name. One that ends in .json gets OpenAI's format, any other Markdown."
         if not (name := wanted.argument or await self.ask(Ask("Export", how, f"{stem}.md"))):
             return
-        path = Path(name).expanduser()
+        path = Path(os.path.expanduser(name))
         replacing = Confirm("Export", f"{path} exists already. Replace it?", "replace")
         if not os.path.lexists(path) or await self.ask(replacing):
             await off_thread(lambda: _export(conversation, path))

@@ -1,13 +1,12 @@
 """Sending, and what can be done to a message."""
 
 from functools import partial
-from pathlib import Path
 
 from glmchat.errors import GlmchatError
 from glmchat.store.records import Turn
 from glmchat.ui.actions import Wanted
 from glmchat.ui.background import off_thread
-from glmchat.ui.composer.attachments import Attachment
+from glmchat.ui.composer.attachments import Attachment, typed_path
 from glmchat.ui.figures import counted
 from glmchat.ui.handlers import Handler
 from glmchat.ui.transcript.blocks import MessageBlock
@@ -104,8 +103,8 @@ class Messages(Handler):
         if not wanted.argument:
             self.screen.composer.begin("/attach ")
             return
-        path = Path(wanted.argument.strip("'\"")).expanduser()  # terminals quote a dropped file
-        self.screen.composer.attach(await off_thread(lambda: Attachment.read(path)))
+        file = await off_thread(lambda: Attachment.read(typed_path(wanted.argument)))
+        self.screen.composer.attach(file)
 
     def do_detach(self, _: Wanted) -> None:
         self.screen.composer.detach()
@@ -123,8 +122,7 @@ class Messages(Handler):
 
     async def _step_version(self, wanted: Wanted, by: int) -> None:
         chat, transcript, target = self.screen.current, self.screen.transcript, self._target(wanted)
-        if chat.task:
-            raise GlmchatError("A reply is under way. Esc stops it.")
+        chat.check_no_reply()
         path = chat.conversation.tree.path(target.turn.id)
         forks = [turn for turn in path if len(chat.conversation.versions(turn)) > 1]
         if not forks:

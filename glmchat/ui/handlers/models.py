@@ -15,8 +15,8 @@ from glmchat.ui.activity import Task
 from glmchat.ui.background import off_thread
 from glmchat.ui.handlers import Handler
 from glmchat.ui.host import Host, Superseded
-from glmchat.ui.open_chat import explain
 from glmchat.ui.panels.watcher import Watcher
+from glmchat.ui.problems import explain
 from glmchat.ui.screens.dialogs import Ask, Confirm
 from glmchat.ui.screens.models import ModelScreen
 from glmchat.ui.screens.settings import SettingsScreen
@@ -116,9 +116,8 @@ class Models(Handler):
         self.tell("The settings are saved.")
 
     def _needs_download(self) -> bool:
-        return bool(find_preset(self.launch.model.model)) and not is_on_disk(
-            self.launch.model.model
-        )
+        name = self.launch.model.model
+        return bool(find_preset(name)) and not is_on_disk(name)
 
     async def _choose(self, *, is_first_run: bool = False) -> None:
         choices = ModelScreen(self.launch.model, self.screen.seen.readings.latest, is_first_run)
@@ -127,6 +126,8 @@ class Models(Handler):
 
     async def _switch(self, name: str) -> None:
         """A name that leads nowhere is refused while the loaded model is still there."""
+        if not (find_preset(name) or local_path(name).is_dir()):  # the hub may be slow to answer
+            self.tell(f"Looking for {name}…")
         missing = await off_thread(lambda: _bytes_to_download(name, self.launch.model.exact))
         if missing > _ASK_BEFORE_BYTES:
             question = f"{name} needs a download of {format_size(missing)}. Start it?"

@@ -14,6 +14,7 @@ from glmchat.ui.theme import Inks
 
 _SHADES = 4  # a dot is tier * _SHADES + shade
 _NOTHING = -1
+_WIDEST_DOT = 6  # cells
 _GLYPHS = ("·ooo", "▒***", "█###")  # without colour; by Tier, then shade
 _TIER_NAMES = {Tier.VRAM: "VRAM", Tier.RAM: "RAM", Tier.DISK: "disk"}
 
@@ -30,10 +31,12 @@ class ExpertPicture:
     def lines(self, width: int, height: int, inks: Inks) -> list[Line]:
         """Draw the map and its legend in at most `height` lines."""
         layers, experts = self.tiers.shape
-        rows, dot_width = height - 1, max(min(width // experts, 4), 1)
+        rows, dot_width = height - 1, max(min(width // experts, _WIDEST_DOT), 1)
         is_halved = inks.has_colour and (layers > rows or dot_width == 1)
         down, across = min(layers, rows * (1 + is_halved)), min(experts, width)
-        dots = self._dots(down, across, inks.has_colour).repeat(dot_width, axis=1).tolist()
+        dot_height = max(min(rows // layers, dot_width // 2), 1)
+        grid = self._dots(down, across, inks.has_colour)
+        dots = grid.repeat(dot_height, axis=0).repeat(dot_width, axis=1).tolist()
         uppers, lowers = (dots[::2], dots[1::2]) if is_halved else (dots, dots)
         pairs = zip_longest(uppers, lowers, fillvalue=[_NOTHING] * len(dots[0]))
         legend = self._legend(layers * experts / (down * across), width, inks)

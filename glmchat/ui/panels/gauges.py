@@ -20,7 +20,7 @@ class Gauges:
     def speeds(self) -> list[Line]:
         read, now, accent = self._readings, self._now, self._inks.accent
         disk, ram, vram = self._inks.tiers
-        gain = f"kept, {now.draft_gain:.2f}×" if now.draft_gain else "kept"
+        gain = f" {now.draft_gain:.2f}×" if now.draft_gain and read.acceptance.history else ""
         for_gpu = has_gpu(now)
         return [
             self._trend("Decode", read.speed, number(read.speed.value), "tok/s", accent),
@@ -33,7 +33,7 @@ class Gauges:
             else self._share("Waiting", read.waiting, "of time", accent),
             self._rate("Drive", read.disk_rate, now.disk_ceiling, disk),
             *[self._rate("PCIe", read.link_rate, now.link_ceiling, ram)] * for_gpu,
-            self._share("Drafts", read.acceptance, gain, accent),
+            self._share("Drafts", read.acceptance, f"kept{gain}", accent),
         ]
 
     def memory(self, max_seq: int | None) -> list[Line]:

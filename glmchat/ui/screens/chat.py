@@ -14,6 +14,7 @@ from glmchat.store.library import Library
 from glmchat.ui.actions import ACTIONS, Wanted
 from glmchat.ui.activity import Activity
 from glmchat.ui.bars import KeyBar, TitleBar
+from glmchat.ui.composer.attachments import title_of
 from glmchat.ui.composer.suggestions import Suggestions
 from glmchat.ui.composer.view import Composer
 from glmchat.ui.handlers.conversations import Conversations
@@ -21,10 +22,11 @@ from glmchat.ui.handlers.messages import Messages
 from glmchat.ui.handlers.models import Models
 from glmchat.ui.handlers.switches import Switches
 from glmchat.ui.launch import Launch
-from glmchat.ui.open_chat import Change, OpenChat, explain
+from glmchat.ui.open_chat import Change, OpenChat
 from glmchat.ui.panels.view import Instrument, Observations, Panels, Ticker
 from glmchat.ui.panels.watcher import Observed
-from glmchat.ui.sidebar import Sidebar, title_of
+from glmchat.ui.problems import explain
+from glmchat.ui.sidebar import Sidebar
 from glmchat.ui.transcript.view import Transcript
 
 _FRAME_S = 0.1  # between redraws of a reply
@@ -102,10 +104,8 @@ class ChatScreen(Screen[None]):
         self.run_worker(run())
 
     def method_for(self, action: str) -> Callable[[Wanted], Awaitable[None] | None]:
-        handlers, name = (
-            (self.messages, self.conversations, self.switches, self.models),
-            f"do_{action}",
-        )
+        handlers = self.messages, self.conversations, self.switches, self.models
+        name = f"do_{action}"
         return next(getattr(handler, name) for handler in handlers if hasattr(handler, name))
 
     def on_wanted(self, wanted: Wanted) -> None:

@@ -13,7 +13,7 @@ from glmchat.checkpoint.presets import PRESETS, Preset, find_preset, is_on_disk
 from glmchat.engine.messages import Telemetry
 from glmchat.options import ModelOptions
 from glmchat.ui.background import off_thread
-from glmchat.ui.open_chat import explain
+from glmchat.ui.problems import explain
 from glmchat.ui.screens.dialogs import Dialog, plain
 from glmchat.units import format_size
 

@@ -62,6 +62,7 @@ class MessageBlock(Block):
         self.turn = turn
         self.version = (1, 1)  # which, of how many
         self.is_unfolded = False
+        self.is_last = False  # and no reply is under way
 
     def _stepper(self, inks: Inks) -> Line:
         which, count = self.version
@@ -74,7 +75,7 @@ class MessageBlock(Block):
 
 class UserBlock(MessageBlock):
     def _state(self) -> object:
-        return self.version, self.is_unfolded
+        return self.version, self.is_unfolded, self.is_last
 
     def _lay_out(self, width: int, inks: Inks) -> list[Line]:
         files, text = split_message(self.turn.content)
@@ -86,7 +87,11 @@ class UserBlock(MessageBlock):
         lines += self._text(text, room, inks) if text else []
         lines += [self._stepper(inks)] * (self.version[1] > 1)
         lines = indent(lines, span("❯ ", inks.accent + BOLD), span("  "))
-        return [fit(line, width, inks.raised) for line in lines]
+        lines = [fit(line, width, inks.raised) for line in lines]
+        if self.is_last and self.turn.finish_reason != "context_full":
+            retry = button("/continue asks for one", inks.accent, "continue")
+            lines += [(), (span("no reply", inks.warning), span(" · ", inks.faint), retry)]
+        return lines
 
     def _text(self, text: str, room: int, inks: Inks) -> list[Line]:
         style = inks.raised if inks.has_colour else BOLD
@@ -105,7 +110,6 @@ class ReplyBlock(MessageBlock):
 
     def __init__(self, turn: Turn) -> None:
         super().__init__(turn)
-        self.is_last = False
         self.is_live = False
         self._pages: dict[object, MarkdownPage] = {}
         self.catch_up()
