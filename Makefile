@@ -31,7 +31,7 @@ run: $(call installed,base $(CUDA))
 	@$(PYTHON) -m glmchat $(ARGS)
 
 test: $(call installed,test)
-	$(PYTHON) -m pytest $(ARGS)
+	$(PYTHON) -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
 
 test-gpu: $(call installed,test $(CUDA))
 	$(PYTHON) -m pytest --device cuda $(ARGS)
