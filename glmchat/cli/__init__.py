@@ -4,6 +4,7 @@ A module has `run`, or for a group `COMMANDS`, whose first entry also runs when 
 module sets `HAS_DEFAULT`. Modules import what is slow inside their functions, for `--help`'s sake.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -18,6 +19,7 @@ from glmchat.cli.output import print_aside
 from glmchat.errors import GlmchatError
 
 _COMMANDS = ("ask", "serve", "prepare", "doctor", "sessions", "bench")
+_ALLOCATIONS_A_COLLECTION = 10_000  # the default spends 0.5 s on indexing GLM-5.2's tensors
 _EXAMPLES = """\b
 Examples:
   glmchat                                 open the chat
@@ -32,6 +34,7 @@ Every option under a heading can also be set as GLMCHAT_<NAME> or in config.toml
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command, and exit with its status."""
+    gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
         try:
