@@ -73,6 +73,7 @@ class Catalog:
         for prefix in prefixes:
             for expert in range(per_layer):
                 self._add(source, f"{prefix}.{expert}", hidden, width)
+        self._plans: dict[int, tuple[Layout, tuple[Piece, ...]]] = {}
         self.packed = self._pack()
         parts = sum(size > 0 for size in self.encoding.part_bytes)
         self.vram_slot_bytes = round_up(self.packed.copies[0].size, _PART_ALIGNMENT)
@@ -88,9 +89,13 @@ class Catalog:
     def keys_of(self, layer: int) -> slice:
         return slice(layer * self.per_layer, (layer + 1) * self.per_layer)
 
-    def plan_read(self, key: int) -> tuple[Layout, list[Piece]]:
+    def plan_read(self, key: int) -> tuple[Layout, tuple[Piece, ...]]:
         """Cover an expert with aligned reads; parts that touch in a file are read together."""
-        extents = self._extents[key]
+        if key not in self._plans:  # the drive stands idle while one is worked out
+            self._plans[key] = self._plan(self._extents[key])
+        return self._plans[key]
+
+    def _plan(self, extents: Sequence[Extent]) -> tuple[Layout, tuple[Piece, ...]]:
         offsets = [0] * MLP_PARTS
         pieces: list[Piece] = []
         copies: list[Copy] = []
@@ -106,7 +111,7 @@ class Catalog:
                 needed = min(step, stop - offset)
                 pieces.append(Piece(path, offset, round_up(needed, BLOCK), needed, landing))
                 landing += pieces[-1].size
-        return Layout(tuple(offsets), tuple(copies)), pieces
+        return Layout(tuple(offsets), tuple(copies)), tuple(pieces)
 
     def _add(self, source: WeightSource, name: str, hidden: int, width: int) -> None:
         gate, up, down = (source.locate(*shape) for shape in mlp_shapes(name, hidden, width))

@@ -42,7 +42,7 @@ class Mover:
             slot.fence.synchronize()
             slot.fence = None
         self.readers.start(key, pieces, slot.address)
-        self.reading[key], self._landed[key] = pieces, []
+        self.reading[key], self._landed[key] = list(pieces), []
         self.counters.disk_bytes += self.catalog.encoding.nbytes
 
     def start_upload(self, key: int) -> None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 
 import ml_dtypes
 import numpy as np
@@ -120,7 +121,7 @@ class MlpEncoding:
     def part_bytes(self) -> tuple[int, ...]:
         return self.gate.part_bytes + self.up.part_bytes + self.down.part_bytes
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return sum(self.part_bytes)
 
