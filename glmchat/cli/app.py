@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from glmchat.cli.flags import Flags
+from glmchat.cli.heap import share_one_heap
 from glmchat.errors import GlmchatError
 from glmchat.options import (
     AppOptions,
@@ -43,6 +44,7 @@ def run(
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise GlmchatError("The chat needs a terminal. In a script or a pipe, use `glmchat ask`.")
 
+    share_one_heap()
     gc.disable()  # imports make no garbage; the app turns it on again once it is on screen
     from glmchat.ui.app import run_app
     from glmchat.ui.launch import Launch

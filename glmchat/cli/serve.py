@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Annotated
 
 from glmchat.cli.flags import Only
+from glmchat.cli.heap import share_one_heap
 from glmchat.cli.output import print_aside, stderr_reporter
 from glmchat.options import ClientOptions, ModelOptions, ReplyOptions, ServerOptions
 
@@ -22,6 +23,7 @@ def run(
 
     The options for replies are the defaults for what a request leaves out.
     """
+    share_one_heap()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     log = logging.getLogger("glmchat.server")
     log.setLevel(logging.INFO)
