@@ -83,5 +83,7 @@ def _multiply_tile(task: Task, ahead: _ReadAhead, rows: list[Value], outputs: li
 def _add_block(task: Task, total: Variable, weights: Block, x: Pointer) -> None:
     cpu = task.cpu
     *halves, scales, start = (x[whole(i * cpu.lanes, cpu.lanes)] for i in range(4))
+    if task.rounding and not task.rounding.bias:  # there is nothing to cancel
+        start = cpu.vector([0] * cpu.lanes, I32)
     dot = add_dot(cpu, task.encoding, start, weights.halves, halves)
     total.value = cpu.fma(dot.to(F32), weights.scales * scales.view(F32), total.value)
