@@ -9,7 +9,6 @@ from glmchat.errors import GlmchatError
 from glmchat.kernels.formats import Encoding, Format
 
 FLOAT_FORMATS = {"F32": Format.F32, "BF16": Format.BF16, "F16": Format.F16}
-COMPANIONS = ("_scale_inv", "_scale", "_scale_2", ".qs")  # each follows the matrix's own name
 READABLE = "glmchat reads bf16, f16, f32, FP8, Quark MXFP4, ModelOpt NVFP4 and Colibri weights."
 
 Recognized = tuple[Encoding, tuple[Tensor, ...]]  # the tensors are the parts in use, in order

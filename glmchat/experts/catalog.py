@@ -82,10 +82,6 @@ class Catalog:
     def __len__(self) -> int:
         return len(self._extents)
 
-    @property
-    def first_file(self) -> Path:
-        return self._extents[0][0].path
-
     def keys_of(self, layer: int) -> slice:
         return slice(layer * self.per_layer, (layer + 1) * self.per_layer)
 
