@@ -63,7 +63,7 @@ class Dispatcher:
 
     def run(self, layer: int, rows: int, meanwhile: Callable[[], None] | None) -> None:
         """Fetch and compute the announced picks. `meanwhile` runs while misses are under way."""
-        # The books are done here, while the device is still busy with attention and the router.
+        # The books are closed here, while the device is still busy with attention and the router.
         self.tiers.settle()
         self.stopwatch.collect()
         self._ops.synchronize()

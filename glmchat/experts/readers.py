@@ -16,11 +16,12 @@ from glmchat.errors import GlmchatError
 from glmchat.experts.catalog import Piece
 from glmchat.experts.drive import QUEUE_DEPTH, Drive
 from glmchat.kernels.cpu import libc
-from glmchat.kernels.cpu.intrinsics import atomic_add, pointer
+from glmchat.kernels.cpu.intrinsics import atomic_add, atomic_load, pointer
 from glmchat.kernels.host import bytes_at
 from glmchat.kernels.jit import native
 
 _ROWS = 2048  # their 16-bit numbers fit the smallest pipe, so no write ever blocks
+_WATCH_NS = 5_000_000  # after a longer wait, waking from sleep adds little
 _FILE, _OFFSET, _SIZE, _TARGET, _DUE, _RESULT = range(6)
 
 Arrival = tuple[int, Piece, GlmchatError | None]
@@ -39,12 +40,12 @@ class Readers:
         self._orders, self._results = os.pipe(), os.pipe()
         shared = (self._table, self._ended.ctypes.data, self._orders[0], self._results[1])
         _serve.compile(tuple(map(_serve.typeof_pyval, (*shared, 0))))
-        self._scratch = np.zeros((QUEUE_DEPTH, 16), np.uint8)
+        self._scratch = np.zeros((1 + QUEUE_DEPTH, 16), np.uint8)  # the caller's, then theirs
         self._threads = [
             threading.Thread(
                 target=_serve, args=(*shared, own.ctypes.data), name="glmchat-reader", daemon=True
             )
-            for own in self._scratch
+            for own in self._scratch[1:]
         ]
         for thread in self._threads:
             thread.start()
@@ -53,6 +54,10 @@ class Readers:
         """Read an expert into the slot at that address."""
         self._waiting += [(key, piece, slot + piece.landing) for piece in pieces]
         self._order()
+
+    def watch(self) -> None:
+        """Spin until a piece has arrived, for a few milliseconds at most."""
+        _watch(self._ended.ctypes.data, self._received, self._scratch.ctypes.data)
 
     def receive(self, blocks: bool) -> list[Arrival]:
         """Return the pieces that have been read or have failed; at least one if `blocks`."""
@@ -91,6 +96,13 @@ class Readers:
             except GlmchatError as error:
                 return key, piece, error
         return key, piece, None
+
+
+@native()
+def _watch(ended: int, received: int, scratch: int) -> None:
+    deadline = libc.monotonic_ns(scratch) + _WATCH_NS
+    while atomic_load(ended) <= received and libc.monotonic_ns(scratch) < deadline:
+        libc.sched_yield()
 
 
 @native()

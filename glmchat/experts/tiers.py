@@ -170,7 +170,7 @@ class Tiers:
             self._start(reads, uploads)
             ready = [key for key in missing if key in held and key not in reading][:most]
             if len(ready) < min(least, len(missing)) and reading:
-                self.mover.receive(blocks=True)
+                self._await_piece()
                 continue
             assert ready, "the tiers have no slot for an expert that is needed"
             missing = [key for key in missing if key not in ready]
@@ -178,6 +178,15 @@ class Tiers:
         if reads or uploads:
             self.settle()
             self._start(reads, uploads)
+
+    def _await_piece(self) -> None:
+        # The drive idles from a layer's last piece to the next layer's picks. So the books are done
+        # now, and a core that has nothing to compute stays awake for that piece.
+        if self._delivered:
+            self.settle()
+        if self.mover.link and not (self._is_sweep or self._in_place):
+            self.mover.readers.watch()
+        self.mover.receive(blocks=True)
 
     def _hand_out(self, keys: list[int]) -> Wave:
         wave = [(key, self.pool.held[key]) for key in keys]

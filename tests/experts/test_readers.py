@@ -44,6 +44,16 @@ def test_more_reads_than_the_table_holds_all_arrive(shard):
     assert psutil.Process().num_fds() <= files
 
 
+def test_watching_gives_up_on_a_slow_read_and_loses_no_piece(shard):
+    out, piece = allocate(BLOCK), Piece(shard, 0, BLOCK, BLOCK, 0)
+    with closing(Readers(SimulatedDrive(rate=10 * BLOCK, is_direct=False))) as readers:
+        readers.watch()  # nothing will arrive
+        readers.start(7, [piece], out.ctypes.data)
+        while not (arrivals := readers.receive(blocks=False)):
+            readers.watch()
+    assert arrivals == [(7, piece, None)] and out.tobytes() == DATA[:BLOCK]
+
+
 def test_a_file_that_ends_inside_a_block_is_read_whole(shard):
     landed, errors = read_blocks(Drive(), shard, range(9))
     assert (landed[: len(DATA)], errors) == (DATA, {})

@@ -39,6 +39,9 @@ class MoodyReaders:
                 self._read, bytes_at(slot + piece.landing, piece.size), key, piece, error
             )
 
+    def watch(self):
+        pass
+
     def receive(self, blocks):
         return [self._arrivals.get() for _ in range(max(self._arrivals.qsize(), blocks))]
 
@@ -162,6 +165,21 @@ def test_what_leaves_vram_is_found_in_ram(shelf):
             3,
         )
         assert tiers.counters.download_bytes > 0
+
+
+def test_a_ram_hit_is_placed_while_the_drive_is_still_reading(shelf, monkeypatch):
+    with tiers_of(shelf, 1, 4, staging=4) as tiers:
+        tiers.preload([0, 1])
+        assert tiers.policy.tiers[:3].tolist() == [Tier.VRAM, Tier.RAM, Tier.DISK]
+        receive, seen = tiers.mover.readers.receive, []
+
+        def only_if_awaited(blocks):
+            seen.append(tiers.policy.tiers[1])
+            return receive(blocks) if blocks else []
+
+        monkeypatch.setattr(tiers.mover.readers, "receive", only_if_awaited)
+        list(tiers.deliver(np.array([1, 2]), 1.0, is_sweep=False))
+        assert (seen[0], seen[-1]) == (Tier.RAM, Tier.VRAM)
 
 
 def test_nothing_is_written_back_when_ram_holds_every_expert(shelf):
