@@ -51,6 +51,16 @@ class OpenChat:
         self.chat.responder = responder
         (self._has_model.set if responder else self._has_model.clear)()
 
+    @property
+    def tokens_at_rest(self) -> int | None:
+        """The context as its last reply left it; None during a reply, when the engine knows."""
+        if self.task:
+            return None
+        last = next(
+            (turn.figures for turn in reversed(self.conversation.turns) if turn.figures), {}
+        )
+        return sum(int(last.get(name) or 0) for name in ("prompt_tokens", "completion_tokens"))
+
     def blocks(self) -> list[Block]:
         turns = self.conversation.turns
         blocks: list[Block] = list(self._notes[0])

@@ -45,8 +45,10 @@ async def test_each_figure_is_the_engines_counter():
         disk_ceiling=2.5e9,
         link_ceiling=53e9,
     )
-    engine = Scripted()
+    engine = Scripted(holds=True)
     async with using(engine, (200, 30)) as user:
+        await user.enter("Hi")
+        await user.sees("Hello.")
         for sample in (Sample(0, START), Sample(4, now)):
             user.main.post_message(Observed(engine, sample, None, "More RAM would help."))
         await user.sees("More RAM would help.")
@@ -80,6 +82,19 @@ async def test_the_panels_follow_a_running_engine():
             for figure in ("From RAM  75%", "From disk 25%", "Waiting   50%", "4 layers of 8"):
                 assert figure in user.screen
             assert f"Context   {now.context_tokens} tokens" in user.screen
+
+
+async def test_at_rest_the_context_is_that_of_the_open_conversation():
+    with scripted_engine("Hm.</think>Hello there") as (engine, _):
+        async with using(engine, (120, 40)) as user:
+            await user.ask("Hi")
+            used = engine.telemetry().context_tokens
+            await user.enter("/new")
+            await user.sees("Context   0 tokens")
+    with scripted_engine("") as (fresh, _):
+        async with using(fresh, (120, 40), resume=True) as user:
+            await user.sees(f"Context   {used} tokens")
+            assert used > fresh.telemetry().context_tokens == 0
 
 
 def test_a_benchmark_can_have_the_app_attached():

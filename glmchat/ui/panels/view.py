@@ -1,5 +1,7 @@
 """The column of panels."""
 
+from dataclasses import replace
+
 from glmchat.engine.messages import ExpertMap, ModelInfo
 from glmchat.ui.canvas import Canvas
 from glmchat.ui.figures import number, percent, sparkline
@@ -61,10 +63,20 @@ class MapPanel(Instrument):
 
 
 class Panels(MapPanel):
+    _context_tokens: int | None = None
+
+    def show_context(self, tokens: int | None) -> None:
+        """The engine's own count, used for None, is of whichever conversation it answered last."""
+        if tokens != self._context_tokens:
+            self._context_tokens = tokens
+            self.redraw()
+
     def draw(self, width: int, height: int) -> list[Line]:
         now, info = self.seen.readings.latest, self.seen.info
         if now is None or info is None:
             return self._nothing(width)
+        if self._context_tokens is not None:
+            now = replace(now, context_tokens=self._context_tokens)
         gauges = Gauges(self.seen.readings, now, width, self.inks)
         lines = [*[()] * (height > 30), *gauges.speeds(), (), *gauges.memory(info.max_seq), ()]
         return lines + self._map(width, height - len(lines), "F8")

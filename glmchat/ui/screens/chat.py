@@ -182,6 +182,7 @@ class ChatScreen(Screen[None]):
         warning = warning if current.conversation.is_writable else "read-only"
         self._title_bar.show(title, warning, *self.models.description)
         self._key_bar.show(self.switches.states)
+        self.panels.show_context(current.tokens_at_rest)
         tasks = [task for task in (self.models.task, current.task) if task]
         hint = "Esc stops" if current.task else ""
         self._activity.show(tasks, _BROWSING_KEYS if self.transcript.has_focus else hint)
