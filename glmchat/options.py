@@ -112,6 +112,11 @@ class ModelOptions(Options):
         None, parsers.path, "FILE", "Save the experts that were picked, for `bench` to replay."
     )
 
+    @property
+    def may_assist(self) -> bool:
+        """The CPU rounds differently from the GPU, so exact mode does without its help."""
+        return self.cpu_assist == "auto" and not self.exact
+
 
 @dataclass(frozen=True)
 class ReplyOptions(Options):

@@ -80,7 +80,7 @@ def diagnose(options: ModelOptions, is_deep: bool, report: Reporter) -> Diagnosi
     with result.step():
         _measure(result, report)
     if result.blueprint and result.plan:
-        result.pace = predict(result.blueprint, result.plan, result.rates)
+        result.pace = predict(result.blueprint, result.plan, result.rates, options.may_assist)
     if isinstance(found.source, Checkpoint):
         _inspect_folder(result, found.source)
     result.notes += _advice(result)

@@ -78,14 +78,14 @@ def forecast(options: ModelOptions, held: tuple[int, int] = (0, 0)) -> Forecast:
     known = rates.remembered(found.folder)
     if not known.memory and not gpu:
         known = replace(known, memory=gauges.memory_rate(options.threads or default_threads()))
-    if not known.disk and predict(blueprint, plan, known).disk_reads:
+    if not known.disk and predict(blueprint, plan, known, options.may_assist).disk_reads:
         known = replace(known, disk=gauges.disk_rate(found.folder, ignore))
     rates.remember(known, found.folder)
-    pace = predict(blueprint, plan, known)
+    pace = predict(blueprint, plan, known, options.may_assist)
     return Forecast(pace.tok_s, f"about {format_speed(pace.tok_s)}, limited by {pace.limit}")
 
 
-def predict(blueprint: Blueprint, plan: Plan, known: Rates) -> Pace:
+def predict(blueprint: Blueprint, plan: Plan, known: Rates, may_assist: bool) -> Pace:
     """Add up the time to read the weights that a token uses, each from where it is likely to be."""
     model, expert_bytes = blueprint.model, blueprint.catalog.encoding.nbytes
     picks = blueprint.catalog.layers * model.moe.picks
@@ -103,7 +103,10 @@ def predict(blueprint: Blueprint, plan: Plan, known: Rates) -> Pace:
     compute_s, link_s = read / (_CPU_EFFICIENCY * rate("memory")), 0.0
     if plan.vram:
         compute_s = read / (_GPU_EFFICIENCY * rate("vram")) + model.layers * _GPU_LAYER_S
-        link_s = (cached - in_vram) * expert_bytes / rate("link")
+        # The CPU helps only in a layer that reads nothing from disk.
+        helped = may_assist * (cached / picks) ** model.moe.picks
+        from_ram = rate("link") + helped * _CPU_EFFICIENCY * rate("memory")
+        link_s = (cached - in_vram) * expert_bytes / from_ram
         link_s *= link_s / (link_s + disk_s) if link_s else 0  # uploads hide behind disk reads
     return Pace(in_vram, cached - in_vram, picks - cached, compute_s, link_s, disk_s)
 

@@ -95,7 +95,7 @@ def build_model(
             assembly = Assembly(plan, *catalogs, ops, link, Drive(report), report)
             resources.callback(assembly.close)
             assist = None
-            if link and plan.ram.main.slots and options.cpu_assist == "auto" and not options.exact:
+            if link and plan.ram.main.slots and options.may_assist:
                 host = cast("CpuBackend", open_backend("cpu", False, options.threads, report))
                 resources.callback(host.close)
                 copy_s = blueprint.catalog.encoding.nbytes / _link_rate(ops, link)

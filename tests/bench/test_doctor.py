@@ -154,8 +154,20 @@ def test_a_gpus_forecast_follows_its_slowest_source():
     options = ModelOptions()
     blueprint = Blueprint(PredictedWeights(OUTLINES["glm-4.7-flash"]), options)
     paces = [
-        forecast.predict(blueprint, make_plan(blueprint.footprint, options, *free), Rates())
+        forecast.predict(blueprint, make_plan(blueprint.footprint, options, *free), Rates(), False)
         for free in [(12 * G, 16 * G), (12 * G, 128 * G), (80 * G, 16 * G)]
     ]
     assert [pace.limit for pace in paces] == ["disk", "PCIe", "memory"]
     assert paces[0].tok_s < paces[1].tok_s < paces[2].tok_s
+
+
+def test_cpu_assist_counts_as_far_as_the_experts_are_in_ram():
+    options = ModelOptions()
+    blueprint = Blueprint(PredictedWeights(OUTLINES["glm-5.2"]), options)
+
+    def gain(ram):
+        plan = make_plan(blueprint.footprint, options, 80 * G, ram)
+        alone, helped = (forecast.predict(blueprint, plan, Rates(), may) for may in (False, True))
+        return helped.tok_s / alone.tok_s
+
+    assert 1 < gain(100 * G) < 1.05 and 1.5 < gain(512 * G) < 2
