@@ -1,9 +1,12 @@
+import gc
 import json
+import weakref
 
 import numpy as np
 import pytest
 
 from glmchat.bench.cache import measure_cache
+from glmchat.bench.rehearsal import setup
 from glmchat.bench.rehearsal.routes import generate_trace
 from glmchat.bench.rehearsal.run import Script, rehearse
 from glmchat.bench.rehearsal.setup import Scenario
@@ -79,6 +82,23 @@ def test_all_scenes_run_and_are_described(run):
     assert list(scenes) == ["decode", "decode in the app", "verify", "prefill", "baseline"]
     assert scenes["baseline"]["each"]["disk_reads"] > scenes["decode"]["each"]["disk_reads"]
     assert "synthetic weights" in describe_rehearsal(figures)
+
+
+def test_the_baseline_loads_only_when_the_first_model_has_been_freed(run, monkeypatch):
+    models, alive = [], []
+
+    def build(*arguments, real=setup.build_model):
+        alive.append([model() is not None for model in models])
+        models.append(weakref.ref(model := real(*arguments)))
+        return model
+
+    monkeypatch.setattr(setup, "build_model", build)
+    gc.disable()  # or it may come by in time by chance
+    try:
+        run(Script(2, (16,), has_baseline=True))
+    finally:
+        gc.enable()
+    assert alive == [[], [False]]
 
 
 def test_on_real_routes_a_ram_tier_saves_disk_reads_and_costs_vram_nothing(outside_data):

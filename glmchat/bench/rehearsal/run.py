@@ -1,5 +1,6 @@
 """A whole rehearsal: its scenes, and the ceilings to hold them against."""
 
+import gc
 import resource
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -63,8 +64,9 @@ def rehearse(
             "scenes": scenes,
             "vram_bytes": left.total_bytes - left.free_bytes if left else 0,
         }
-    del rehearsal, model, disk
     if script.has_baseline:
+        del rehearsal, model, disk
+        gc.collect()  # a model's parts refer to each other, and one of them holds the slots
         report(Notice("Running the baseline: no RAM tier, dense weights as stored."))
         plain = replace(options, ram_slots=0, dense="keep", cpu_assist="off")
         with closing(Rehearsal(scenario, plain, trace, report)) as baseline:
