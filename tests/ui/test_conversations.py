@@ -63,6 +63,18 @@ async def test_the_sidebars_keys_act_on_the_conversation_under_the_cursor():
         await user.until(lambda: titles() == ["Apples!"])
 
 
+async def test_the_sidebar_fills_and_the_chat_makes_room_even_if_a_size_is_read_early():
+    save("a", "Apples")
+    async with using(Scripted()) as user:
+        await user.paste("word " * 13 + "last")
+        sidebar = user.main.sidebar
+        user.main._compositor.update_widgets({sidebar})  # as when it is repainted while hidden
+        user.main.switches.show_sidebar()
+        assert sidebar.size.width  # so Textual has placed it ahead of its next layout
+        for text in ("Apples", "on a small machine", "word last"):
+            await user.sees(text)
+
+
 async def test_each_conversation_keeps_its_system_prompt_and_settings():
     engine = Scripted()
     async with using(engine, session="first", reply=ReplyOptions(temperature=0.5)) as user:

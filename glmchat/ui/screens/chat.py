@@ -17,6 +17,7 @@ from glmchat.ui.bars import KeyBar, TitleBar
 from glmchat.ui.composer.attachments import title_of
 from glmchat.ui.composer.suggestions import Suggestions
 from glmchat.ui.composer.view import Composer
+from glmchat.ui.compositor import WatchfulCompositor
 from glmchat.ui.handlers.conversations import Conversations
 from glmchat.ui.handlers.messages import Messages
 from glmchat.ui.handlers.models import Models
@@ -51,6 +52,7 @@ class ChatScreen(Screen[None]):
 
     def __init__(self, launch: Launch) -> None:
         super().__init__()
+        self._compositor = WatchfulCompositor()
         self.launch = launch
         self.library = Library(launch.client.sessions_dir)
         self.seen = Observations()
