@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import sys
+import tempfile
 import threading
 from collections import Counter
 from contextlib import closing
@@ -51,6 +52,7 @@ def _chat_until_killed(folder, name, log, file, seed):
         if frame.f_code.co_filename.endswith(os.sep + file) and next(calls) >= fatal_call:
             os.kill(os.getpid(), signal.SIGKILL)
 
+    tempfile.tempdir = str(folder)  # a killed process removes nothing
     recording._SAVE_EVERY_S = 0
     library = Library(folder / "sessions")
     threading.setprofile(watch)
