@@ -63,7 +63,7 @@ INLINE void start_copying_codebook() {
   if constexpr (has_codebook(F))
 #pragma unroll 1
     for (int i = threadIdx.x; i < sizeof(CODEBOOK) / 16; i += blockDim.x)
-      copy_async(shared_codebook() + i, CODEBOOK + 4 * i);
+      copy_cached_async(shared_codebook() + i, CODEBOOK + 4 * i);
 }
 
 // SPAN columns of a row in shared memory. The four lanes 4g to 4g + 3 copy them and read them.

@@ -38,8 +38,8 @@ INLINE int accumulate(const T& tile, u32 weights, float4& sums) {
       const Bf16* source = (const Bf16*)__shfl_sync(ALL_LANES, u64(input), token) + 8 * lane;
 #pragma unroll
       for (int at = 0; at < SPAN; at += 256)
-        copy_async(at_shared_address<uint4>(own_target + token * TOKEN_BYTES + 2 * at), source + at,
-                   at + 8 * lane < columns_left);
+        copy_cached_async(at_shared_address<uint4>(own_target + token * TOKEN_BYTES + 2 * at),
+                          source + at, at + 8 * lane < columns_left);
     }
     commit_copies();
     wait_for_copies<0>();

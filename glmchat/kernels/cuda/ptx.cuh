@@ -68,6 +68,13 @@ INLINE void copy_async(uint4* shared, const void* source, bool is_valid = true) 
                "l"(source), "r"(is_valid ? 16 : 0));
 }
 
+// The same through L1, for what every block reads, such as a decode step's activations. From L2,
+// those few lines take longer than all the weights.
+INLINE void copy_cached_async(uint4* shared, const void* source, bool is_valid = true) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+               "l"(source), "r"(is_valid ? 16 : 0));
+}
+
 // Reads `size` bytes of weights, from 0 to 16, and fills the rest of the 16 with zeros.
 INLINE void copy_bytes_async(u32 shared_address, const void* source, int size) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address),
