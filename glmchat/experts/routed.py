@@ -66,7 +66,8 @@ class ResidentTables:
         self._ops, self._dispatcher, self._cache = ops, dispatcher, dispatcher.cache
         catalog = self.catalog = dispatcher.cache.catalog
         self.addresses = ops.zeros((catalog.model_layers, catalog.per_layer, MLP_PARTS), np.int64)
-        self.picks = ops.mapped((catalog.model_layers, DECODE_ROWS, picks), np.int32)
+        shape = catalog.model_layers, DECODE_ROWS, picks
+        self.picks, self.host_picks = ops.zeros(shape, np.int32), ops.mapped(shape, np.int32)
         self._version = -1
 
     def update(self) -> None:
@@ -80,7 +81,7 @@ class ResidentTables:
 
     def count_picks(self, rows: int) -> None:
         """After the device has finished a step."""
-        picks, experts = self.picks.host[:, :rows], self.catalog.model_experts
+        picks, experts = self.host_picks.host[:, :rows], self.catalog.model_experts
         first_keys = np.arange(0, experts, self.catalog.per_layer)[:, None, None]
         self._cache.count_resident(np.bincount((picks + first_keys).ravel(), minlength=experts))
         if recorder := self._dispatcher.recorder:
@@ -94,7 +95,9 @@ class ResidentExperts:
 
     def begin(self, ops: Backend, layer: int) -> None:
         tables, batch = self._tables, self._batch
-        ops.copy(batch.picks, tables.picks.device[layer, : len(batch.x)])
+        ops.copy(batch.picks, tables.picks[layer, : len(batch.x)])
+        if layer == len(tables.picks) - 1:  # once a step, since a write to the host is slow
+            ops.copy(tables.picks, tables.host_picks.device)
         encoding = tables.catalog.formats[layer].encoding
         ops.experts(batch.x, batch.picks, tables.addresses[layer], encoding, batch.outputs)
 

@@ -96,19 +96,19 @@ class Generation:
         """Add a token for each row of `logits`, up to the first that is not the drafted one.
 
         Row i + 1 is valid only if token i was as drafted. Each token is chosen just as it would be
-        without a draft, so drafting cannot change the reply.
+        without a draft, so drafting cannot change the reply. Overwrites `logits`.
         """
-        start = len(self.tokens)
-        for row, guess in zip(logits, [*draft, None], strict=True):
+        start, wants_odds = len(self.tokens), self.request.logprobs is not None
+        for row, guess in zip(logits[:, : self._size], [*draft, None], strict=True):
             try:
-                token = self._choose(row[: self._size].copy())
+                token = self._choose(row.copy() if wants_odds else row)
             except GrammarError as error:
                 cause = f"The reply was cut short, as its grammar cannot go on: {error}."
                 self.text.events.append(Notice(cause))
                 self.end("length")
                 break
             if self.request.logprobs is not None and token not in self._chat_format.stop_ids:
-                self._odds.append(self._describe(row[: self._size], token, self.request.logprobs))
+                self._odds.append(self._describe(row, token, self.request.logprobs))
             self._add(token)
             if self.finish_reason or token != guess:
                 break

@@ -42,24 +42,30 @@ class Sampler:
         if self.temperature < _GREEDY_BELOW:
             return best
         logits -= logits[best]
-        logits *= 1 / self.temperature
+        if self.temperature != 1:
+            logits *= 1 / self.temperature
         weights = np.exp(logits, out=logits)  # the best token's is 1
         fraction = (xxhash.xxh3_64_intdigest(b"%d %d" % (self.seed, position)) >> 11) / 2**53
-        cutoff = max(self._cutoff(weights), self.min_p)
-        if cutoff == 0:
+        if self.top_k > 0 or self.top_p < 1:
+            kept = self._top_ids(weights)
+            kept = kept[weights[kept] >= self.min_p]
+        elif self.min_p:
+            kept = np.flatnonzero(weights >= self.min_p)
+        else:
             return _draw(weights, fraction)
-        kept = np.flatnonzero(weights >= cutoff)
         return int(kept[_draw(weights[kept], fraction)])
 
-    def _cutoff(self, weights: np.ndarray) -> float:
-        """The least weight that top-k and top-p keep. Sorts only as much of the top as it must."""
-        if self.top_k <= 0 and self.top_p >= 1:
-            return 0.0
+    def _top_ids(self, weights: np.ndarray) -> np.ndarray:
+        """The tokens that top-k and top-p keep. Sorts only as much of the top as it must."""
         mass = 0.0 if self.top_k > 0 else float(weights.sum())
         for floor in (1e-3, 1e-6, 0):
-            top = weights.take(np.flatnonzero(weights > floor))  # faster than a mask as an index
+            top = weights.take(ids := np.flatnonzero(weights > floor))  # faster than a mask
             if len(top) >= self.top_k and top.sum() >= self.top_p * mass:
                 break
+        return ids[top >= self._cutoff(top, mass)]
+
+    def _cutoff(self, top: np.ndarray, mass: float) -> float:
+        """The least weight that is kept. Without top-k, `mass` is that of all tokens."""
         top = np.sort(top)[::-1]
         if self.top_k > 0:
             top = top[: self.top_k]
