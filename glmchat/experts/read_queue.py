@@ -69,8 +69,8 @@ class ReadQueue:
         os.write(self._requests[1], rows)
 
     def offer_guesses(self) -> None:
-        """Wake a thread if the drive is idle. Otherwise the one that ends its last read starts."""
-        if self._counts[QUEUED] == self._counts[FINISHED]:
+        """Wake a thread if the drive has at most one read left. Otherwise one starts by itself."""
+        if self._counts[QUEUED] - self._counts[FINISHED] <= 1:
             os.write(self._requests[1], array("H", [WAKE]))
 
     def close(self) -> None:

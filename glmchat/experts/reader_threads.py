@@ -20,8 +20,8 @@ ROWS = 2048  # their 16-bit numbers fit the smallest pipe, so no write ever bloc
 WAKE, STOP = ROWS, ROWS + 1  # sent in place of a row's number
 FILE, OFFSET, SIZE, TARGET, TIME, RESULT = range(6)  # TIME is when it was queued, and then ended
 QUEUED, FINISHED, GUESSERS = range(3)  # a queue's counts: of reads, and of threads
-# A guessed row is read in chunks, and only while the drive has nothing else to read. Its state is
-# a sum: LEFT for each byte that no thread has taken, TAKEN for each chunk in flight, and WANTED.
+# A guessed row is read in chunks, which queue behind the drive's last needed read. Its state is a
+# sum: LEFT for each byte that no thread has taken, TAKEN for each chunk in flight, and WANTED.
 WANTED, TAKEN, LEFT = 1, 2, 1 << 16
 COUNT, CHUNK, FIRST = range(3)  # in the list of guessed rows, whose numbers start at FIRST
 _GUESS_DEPTH = 3  # chunks in flight; a needed read may find this many ahead of it
@@ -81,7 +81,7 @@ def _read_guesses(
     others = atomic_add(counts + 8 * GUESSERS, 1)
     may_wake, place = others + 1 < _GUESS_DEPTH, 0
     while others < _GUESS_DEPTH and place < atomic_load(guessed + 8 * COUNT):
-        if atomic_load(counts + 8 * QUEUED) != atomic_load(counts + 8 * FINISHED):
+        if atomic_load(counts + 8 * QUEUED) - atomic_load(counts + 8 * FINISHED) > 1:
             break
         number = atomic_load(guessed + 8 * (FIRST + place))
         state = atomic_load(states + 8 * number)

@@ -108,15 +108,16 @@ def test_on_the_cpu_it_beats_chance_and_leaves_the_tiers_as_they_would_be(any_pr
     assert off.guesses == 0 and on.guesses_used > 1.5 * chance * on.guesses
 
 
-def test_no_guess_is_read_while_the_drive_has_a_needed_read(monkeypatch):
+@pytest.mark.parametrize("needed_reads", [1, 2])
+def test_guesses_are_read_behind_the_last_needed_read_and_no_sooner(needed_reads, monkeypatch):
     with build(device="cpu", ram_slots=0, lookahead="on") as model:
         (queue,) = model.experts.mover.readers.queues
-        queue._counts[QUEUED] += 1  # one that never ends
+        queue._counts[QUEUED] += needed_reads  # they never end
         monkeypatch.setattr(
             queue, "offer_guesses", lambda: os.write(queue._requests[1], np.uint16([WAKE]))
         )
         converse(model)
-        assert model.experts.counters.guesses == 0
+        assert (model.experts.counters.guesses > 0) == (needed_reads == 1)
 
 
 def test_a_step_that_fails_gives_back_the_guesses_slots(expected, any_progress, monkeypatch):
