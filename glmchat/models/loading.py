@@ -34,6 +34,7 @@ from glmchat.experts.shard_watch import ShardWatch
 from glmchat.experts.stopwatch import Stopwatch
 from glmchat.experts.warming import Warmer
 from glmchat.kernels.base import Backend
+from glmchat.kernels.cpu.cores import threads_beside_reads
 from glmchat.kernels.cuda.probe import Gpu
 from glmchat.kernels.devices import choose_gpus, offer_of_gpus, open_backend, open_link, shares_ram
 from glmchat.kernels.link import Link
@@ -127,7 +128,7 @@ def build_model(
                 pinner = Pinner(ops, cards[0].link, plan.ram.nbytes - plan.ram.program_bytes)
                 offloaded = OffloadedWeights(ops, pinner, plan.offload, plan.footprint)
             else:
-                ops = _open_backend(None, options.exact, options, resources, report)
+                ops = _open_backend(None, options.exact, options.threads, resources, report)
             network = _load_network(blueprint, ops, offloaded, options, report)
             drives = drives or [Drive(report)]
             tiers = allocate_tiers(plan, catalog, pinner, cards, drives, resources, report)
@@ -135,7 +136,8 @@ def build_model(
             stopwatch = Stopwatch(cards[0].link if cards else None, cache.counters)
             places = _device_places(ops, cards, cache, stopwatch, picks)
             if cards and plan.ram.slots and options.may_assist:
-                cpu = cast("CpuBackend", _open_backend(None, False, options, resources, report))
+                threads = options.threads or (threads_beside_reads() if plan.reads_disk else None)
+                cpu = cast("CpuBackend", _open_backend(None, False, threads, resources, report))
                 places.append(CpuAssist(cpu, ops, cache, picks, cards[0].rate))
             warmer = Warmer(cache, history)
             resources.callback(warmer.close)
@@ -164,9 +166,9 @@ def build_model(
 
 
 def _open_backend(
-    gpu: Gpu | None, is_exact: bool, options: ModelOptions, resources: ExitStack, report: Reporter
+    gpu: Gpu | None, is_exact: bool, threads: int | None, resources: ExitStack, report: Reporter
 ) -> Backend:
-    return resources.enter_context(closing(open_backend(gpu, is_exact, options.threads, report)))
+    return resources.enter_context(closing(open_backend(gpu, is_exact, threads, report)))
 
 
 def _open_cards(
@@ -175,7 +177,7 @@ def _open_cards(
     cards = []
     # The first GPU is measured last, so that its link's rate is the one remembered.
     for gpu in reversed(choose_gpus(options)[: len(plan.gpus)] if plan.vram else []):
-        ops = _open_backend(gpu, options.exact, options, resources, report)
+        ops = _open_backend(gpu, options.exact, options.threads, resources, report)
         link = open_link(ops)
         assert link
         resources.callback(link.close)

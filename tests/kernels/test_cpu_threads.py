@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 import pytest
 
+from glmchat.kernels.cpu import cores
 from glmchat.kernels.cpu.backend import CpuBackend
 from glmchat.kernels.cpu.cores import default_threads
 from tests.kernels.ops import Inputs
@@ -147,3 +148,12 @@ def test_threads_follow_cores_affinity_and_quota(
         (tmp_path / name).write_text(text + "\n")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed), raising=False)
     assert default_threads(tmp_path) == threads
+
+
+@pytest.mark.parametrize(
+    ("physical", "logical", "threads"), [(8, 16, 8), (16, 16, 8), (2, 16, 2), (1, 1, 1)]
+)
+def test_assist_leaves_half_the_hardware_threads_to_reads(monkeypatch, physical, logical, threads):
+    monkeypatch.setattr(cores, "default_threads", lambda: physical)
+    monkeypatch.setattr(os, "cpu_count", lambda: logical)
+    assert cores.threads_beside_reads() == threads

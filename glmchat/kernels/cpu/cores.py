@@ -14,6 +14,11 @@ def default_threads(root: Path = Path("/")) -> int:
     return max(1, min([_physical_cores(root), *cpu_quotas(root)]))
 
 
+def threads_beside_reads() -> int:
+    """CPU assist's threads spin, and would delay the readers if they took every hardware thread."""
+    return max(1, min(default_threads(), (os.cpu_count() or 1) // 2))
+
+
 def _physical_cores(root: Path) -> int:
     if is_macos() and (count := performance_cores()):
         return count
