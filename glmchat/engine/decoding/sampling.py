@@ -48,7 +48,6 @@ class Sampler:
         fraction = (xxhash.xxh3_64_intdigest(b"%d %d" % (self.seed, position)) >> 11) / 2**53
         if self.top_k > 0 or self.top_p < 1:
             kept = self._top_ids(weights)
-            kept = kept[weights[kept] >= self.min_p]
         elif self.min_p:
             kept = np.flatnonzero(weights >= self.min_p)
         else:
@@ -56,16 +55,16 @@ class Sampler:
         return int(kept[_draw(weights[kept], fraction)])
 
     def _top_ids(self, weights: np.ndarray) -> np.ndarray:
-        """The tokens that top-k and top-p keep. Sorts only as much of the top as it must."""
+        """The tokens that top-k, top-p and min-p keep. Sorts only as much of the top as it must."""
         mass = 0.0 if self.top_k > 0 else float(weights.sum())
         for floor in (1e-3, 1e-6, 0):
             top = weights.take(ids := np.flatnonzero(weights > floor))  # faster than a mask
             if len(top) >= self.top_k and top.sum() >= self.top_p * mass:
                 break
-        return ids[top >= self._cutoff(top, mass)]
+        return ids.compress(top >= max(self._cutoff(top, mass), self.min_p))
 
     def _cutoff(self, top: np.ndarray, mass: float) -> float:
-        """The least weight that is kept. Without top-k, `mass` is that of all tokens."""
+        """The least weight that top-k and top-p keep. Without top-k, `mass` is all tokens'."""
         top = np.sort(top)[::-1]
         if self.top_k > 0:
             top = top[: self.top_k]
