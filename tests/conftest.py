@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import tempfile
@@ -38,6 +39,10 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # closing an engine collects garbage, which over every module takes half a second
 
 
 @pytest.fixture(scope="session")
