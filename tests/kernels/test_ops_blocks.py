@@ -22,6 +22,9 @@ from tests.kernels.ops import (
 )
 
 every_format = pytest.mark.parametrize("storage", BLOCK_STORAGE)
+every_format_with_slow = pytest.mark.parametrize(
+    "storage", slow_except(BLOCK_STORAGE, "q8_0", "q4_k", "q6_k", "iq2_xs", "iq3_xxs", "iq4_xs")
+)
 
 
 def width_of(storage):
@@ -54,12 +57,12 @@ def test_every_scale_byte_decodes_exactly(backend, storage, size):
         np.testing.assert_array_equal(embedded(backend, weights), weights.decode())
 
 
-@every_format
+@every_format_with_slow
 def test_linear(backend, storage):
     products.test_linear_in_every_format(backend, storage, 37, width_of(storage))
 
 
-@every_format
+@every_format_with_slow
 def test_head_linear(backend, storage):
     width = width_of(storage)
     products.test_head_linear(backend, storage, 3, width + 64, width, 48)
@@ -70,7 +73,7 @@ def test_experts(backend, storage):
     experts.test_experts_in_every_format(backend, storage, width_of(storage), width_of(storage))
 
 
-@every_format
+@every_format_with_slow
 @pytest.mark.parametrize("rows", [4, 20])
 def test_extreme_codes_do_not_saturate(backend, storage, rows):
     """Each row of weights repeats one byte, and each row of x has the signs of an extreme one."""
@@ -92,7 +95,7 @@ def test_extreme_codes_do_not_saturate(backend, storage, rows):
     assert (errors <= 0.02 * 127 * np.abs(values).sum(1) + 1e-30).all()
 
 
-@every_format
+@every_format_with_slow
 def test_a_row_depends_on_neither_its_neighbours_nor_its_chunk(backend, storage):
     inputs, width = Inputs(backend), width_of(storage)
     gate = encoding_of(storage, width, width)
