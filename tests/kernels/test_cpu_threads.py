@@ -62,16 +62,38 @@ def test_a_started_graph_gives_the_same_sums_whoever_leads_it(threads):
         np.testing.assert_array_equal(out, total_on(1))
 
 
+def runs_unattended(replay, out):
+    replay.start()
+    deadline = time.monotonic() + 60
+    while not out.all() and time.monotonic() < deadline:
+        time.sleep(0.001)
+    has_begun = out.all()
+    replay.finish()
+    return has_begun
+
+
 def test_a_started_graph_runs_while_its_caller_is_away():
     with closing(CpuBackend(False, 2)) as backend:
-        replay, out = counting(backend)
-        replay.start()
-        deadline = time.monotonic() + 60
-        while not out.all() and time.monotonic() < deadline:
-            time.sleep(0.01)
-        has_begun = out.all()
-        replay.finish()
-        assert has_begun
+        assert runs_unattended(*counting(backend))
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
+def test_a_worker_that_is_falling_asleep_still_leads_a_started_graph():
+    def start_at_many_moments():
+        # On one core, this thread runs between the worker's last look for work and its sleep.
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        with closing(CpuBackend(False, 2)) as backend:
+            inputs, out = Inputs(backend), backend.zeros((1, 16))
+            x, matrix = inputs.normal(1, 192), inputs.matrix("int8", 16, 192)
+            replay = backend.record(lambda: backend.linear_add(x, matrix, 1.0, out))
+            for busy_s in np.linspace(0, 0.008, 100):
+                out[:], until = 0, time.monotonic() + busy_s
+                while time.monotonic() < until:
+                    pass
+                assert runs_unattended(replay, out)
+
+    with ThreadPoolExecutor(1) as elsewhere:
+        elsewhere.submit(start_at_many_moments).result()
 
 
 def test_workers_sleep_between_replies_and_wake_for_the_next():

@@ -182,6 +182,7 @@ def _start_async(state: int, table: int) -> None:
     atomic_store(state + _ASYNC_BEGAN, libc.monotonic_ns(state + _CLOCKS))
     atomic_store(state + _ASYNC_ENDED, 0)
     atomic_store(state + _ASYNC_TABLE, table)
+    atomic_add(state + _SLEEPERS, 0)  # a worker that adds itself after this sees the table
     _wake_workers(state)
 
 
@@ -217,5 +218,7 @@ def _worker_loop(state: int, thread: int, wake_reader: int) -> None:
             idle_since = libc.monotonic_ns(clock)
         elif spins > _SPINS and libc.monotonic_ns(clock) - idle_since > _AWAKE_NS:
             atomic_add(state + _SLEEPERS, 1)
+            if atomic_load(state + _ASYNC_TABLE) or atomic_load(state + _LEFT):
+                _wake_workers(state)  # this one too: the work came before it was counted
             libc.read(wake_reader, clock, 1)
             spins = 0
