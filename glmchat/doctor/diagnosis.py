@@ -121,7 +121,8 @@ def diagnose(options: ModelOptions, is_deep: bool, report: Reporter) -> Diagnosi
 
 def what_if(options: ModelOptions, given: Rates, drives: Sequence[float] = ()) -> Diagnosis:
     """Plan for the machine that the budgets and rates describe. Nothing here is measured."""
-    if not options.ram or not (options.vram or options.device != "cuda"):
+    has_gpu = options.device == "cuda" or (options.gpus and options.device != "cpu")
+    if not options.ram or (has_gpu and not options.vram):
         raise GlmchatError("--what-if needs --ram, and --vram if that machine has a GPU.")
     found = model_status(options.model, options.exact)
     describe(found.source.config)

@@ -100,7 +100,7 @@ class _Planner:
 
     def on_gpus(self, vram: int, others: Sequence[int]) -> MemoryPlan:
         """Offload the least that leaves room for the context and for a long prefill."""
-        footprint, fitting = self._footprint, []
+        footprint, fitting, short_of_ram = self._footprint, [], None
         for offload in self._offloads():
             home = self._home("vram", vram, CUDA_VRAM, offload.vram_bytes(footprint))
             further = () if self._holds_all(home) else tuple(map(self._further, others))
@@ -108,11 +108,15 @@ class _Planner:
             plan = replace(plan, further=further)
             if self._holds_all(home) and self._fits(plan):
                 return plan
-            if self._fits(plan) and (offload.has_embedding or not footprint.embedding_bytes):
+            if footprint.embedding_bytes and not offload.has_embedding:
+                continue
+            if self._fits(plan):
                 fitting.append(plan)
                 if self._has_room_to_prefill(plan):
                     return plan
-        return max(fitting, key=lambda one: one.prefill_rows, default=plan)
+            elif self._fits_home(plan):
+                short_of_ram = short_of_ram or plan  # the first needs the least
+        return max(fitting, key=lambda one: one.prefill_rows, default=short_of_ram or plan)
 
     def checked(self, plan: MemoryPlan) -> MemoryPlan:
         for name, tier in ("vram", plan.vram), ("ram", plan.ram):
@@ -218,8 +222,10 @@ class _Planner:
         return tier.slots == self._footprint.experts
 
     def _fits(self, plan: MemoryPlan) -> bool:
-        is_inside = all(tier.nbytes <= tier.budget for tier in (plan.home, plan.ram))
-        return is_inside and plan.max_seq >= (self._options.max_seq or 0)
+        return self._fits_home(plan) and plan.ram.nbytes <= plan.ram.budget
+
+    def _fits_home(self, plan: MemoryPlan) -> bool:
+        return plan.home.nbytes <= plan.home.budget and plan.max_seq >= (self._options.max_seq or 0)
 
     def _explain(self, name: str, tier: TierPlan, plan: MemoryPlan) -> str:
         parts = {

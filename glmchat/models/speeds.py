@@ -33,7 +33,7 @@ _GPU_FLOPS_A_BYTE = 50  # prefill's arithmetic, for each byte a second of the ca
 
 @dataclass(frozen=True)
 class DecodeForecast:
-    """One token of plain decode in a short conversation. The three times add up to its time."""
+    """One token of plain decode in a short conversation. The first three times add up to it."""
 
     vram_hits: float
     ram_hits: float
@@ -41,6 +41,7 @@ class DecodeForecast:
     compute_s: float
     link_s: float  # less what overlaps with disk reads
     disk_s: float
+    overlap_s: float = 0.0  # of uploads with disk reads
 
     @property
     def tok_s(self) -> float:
@@ -48,7 +49,8 @@ class DecodeForecast:
 
     @property
     def limit(self) -> str:
-        seconds = {"memory": self.compute_s, "PCIe": self.link_s, "disk": self.disk_s}
+        seconds = {"memory": self.compute_s, "disk": self.disk_s}
+        seconds["PCIe"] = self.link_s + self.overlap_s
         return max(seconds, key=seconds.__getitem__)
 
 
@@ -101,7 +103,7 @@ class SpeedModel:
         layers, size = catalog.model_layers, catalog.mean_expert_bytes
         in_vram, cached = _hit_rate(self._vram_share), _hit_rate(self._cached_share)
         compute_s = (layers * picks * size + self._dense_bytes) / self._home_rate
-        disk_s, link_s = layers * picks * (1 - cached) * size / self._disk, 0.0
+        disk_s, link_s, overlap_s = layers * picks * (1 - cached) * size / self._disk, 0.0, 0.0
         if self._plan.vram:
             compute_s += self._model.layers * _GPU_LAYER_S
             disk_s += layers * (1 - cached**picks) * _READING_LAYER_S
@@ -110,10 +112,12 @@ class SpeedModel:
                 chance = math.comb(picks, reads) * (1 - cached) ** reads * cached ** (picks - reads)
                 from_ram = (picks - reads) * (1 - in_vram / cached) * size if cached else 0
                 uploads_s = self._link_seconds(from_ram, reads * size, 1, 1 / layers)
-                link_s += layers * chance * max(0, uploads_s - reads * size / self._disk)
+                hidden_s = min(uploads_s, reads * size / self._disk)
+                link_s += layers * chance * (uploads_s - hidden_s)
+                overlap_s += layers * chance * hidden_s
         counts = (layers * picks * share for share in (in_vram, cached - in_vram, 1 - cached))
         vram_hits, ram_hits, disk_reads = counts
-        return DecodeForecast(vram_hits, ram_hits, disk_reads, compute_s, link_s, disk_s)
+        return DecodeForecast(vram_hits, ram_hits, disk_reads, compute_s, link_s, disk_s, overlap_s)
 
     def prefill_seconds(self, tokens: int) -> float:
         """For the start of a conversation, when the chunks are longest."""

@@ -18,6 +18,7 @@ from glmchat.kernels.reference import ReferenceBackend
 from glmchat.models.blueprint import Blueprint
 from glmchat.models.speeds import SpeedModel
 from glmchat.options import ModelOptions
+from glmchat.units import parse_size
 from tests.checkpoint.hollow import write_hollow
 from tests.experts.test_shared_memory import find_spark
 from tests.fixtures.ggufs import Editable, gguf_model
@@ -274,6 +275,7 @@ def test_what_if_shows_each_gpu(capsys):
     ("flags", "said"),
     [
         (["--vram", "23G"], "needs --ram"),
+        (["--gpus", "0,1", "--ram", "64G"], "and --vram if"),
         (["--ram", "64G", "--deep"], "cannot go with --what-if"),
         (["--ram", "64G", "--drive-gbps", "nan"], "--drive-gbps|number of GB/s"),
         (["--ram", "64G", "--drive-gbps", "7,"], "such as 7 or 7,3.5"),
@@ -283,6 +285,20 @@ def test_what_if_shows_each_gpu(capsys):
 def test_what_if_names_what_is_wrong(capsys, flags, said):
     status, printed = what_if(capsys, *flags)
     assert status and re.search(said, printed.out + printed.err)
+
+
+@pytest.mark.parametrize("vram", ["7G", "15G"])
+def test_a_refusal_names_the_least_ram_for_that_card(capsys, vram):
+    said = what_if(capsys, "--vram", vram, "--ram", "3G")[1].out
+    least = parse_size(re.search(r"Try --ram (\w+)", said)[1]) >> 20
+    assert not what_if(capsys, "--vram", vram, "--ram", f"{least}M")[0]
+    assert what_if(capsys, "--vram", vram, "--ram", f"{least - 256}M")[0]
+
+
+@pytest.mark.parametrize(("drives", "limit"), [("7", "disk"), ("7,7", "PCIe")])
+def test_the_limit_is_the_busier_of_link_and_drives(capsys, drives, limit):
+    printed = what_if(capsys, "--vram", "7G", "--ram", "56G", "--drive-gbps", drives)[1]
+    assert f"limited by {limit}" in printed.out
 
 
 def test_memory_that_the_gpu_shares_is_shown_once(doctor, monkeypatch):

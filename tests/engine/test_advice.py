@@ -26,6 +26,7 @@ def sizes(vram, ram):
             replace(sizes(3000, 5000), drives=2),
             "would add about 25% to",
         ),
+        (TierCounters(disk_reads=50, fetch_s=2, step_s=10), sizes(0, 99), "costs some speed"),
         (TierCounters(disk_reads=50, fetch_s=7, step_s=10), sizes(0, 19_200), "cache has filled"),
         (TierCounters(ram_hits=2800, fetch_s=7, step_s=10), sizes(3000, 16_200), "The link"),
         (TierCounters(vram_hits=6000, step_s=1), sizes(19_200, 0), "The GPU"),

@@ -31,13 +31,14 @@ def advise(
             "so more RAM or a faster drive would gain little."
         )
     cost = f"take {waiting:.0%} of the time"
+    effect = "limits speed" if waiting >= 0.5 else "costs some speed"
     if is_link_bound:
         return (
-            f"The link to the GPU limits speed: {_each(recent.ram_hits, tokens)} experts a token "
+            f"The link to the GPU {effect}: {_each(recent.ram_hits, tokens)} experts a token "
             f"come from RAM and {cost}; more VRAM would help, more RAM would not."
         )
     return (
-        f"The drive limits speed: {_each(recent.disk_reads, tokens)} reads a token {cost}; "
+        f"The drive {effect}: {_each(recent.disk_reads, tokens)} reads a token {cost}; "
         f"{_cure_for_reads(sizes, waiting, reads_left_with)}."
     )
 
