@@ -11,7 +11,7 @@ from glmchat.doctor.drives import DriveRate, combined_rate, measure_drive, mirro
 from glmchat.errors import GlmchatError
 from glmchat.experts import rates
 from glmchat.experts.machine import available_ram
-from glmchat.experts.mirrors import find_mirrors
+from glmchat.experts.mirrors import find_mirrors, require_folders
 from glmchat.experts.plan import CUDA_VRAM, MemoryPlan
 from glmchat.experts.planning import make_plan
 from glmchat.kernels.cpu.cores import default_threads
@@ -45,6 +45,7 @@ def forecast(options: ModelOptions, held: tuple[int, int] = (0, 0)) -> Forecast:
     so its rates are those remembered, or else typical.
     """
     try:
+        require_folders(options.mirror)
         found = model_status(options.model, options.exact)
         require_space_for(options.model, found.download_bytes)
         blueprint = Blueprint(found.source, options)

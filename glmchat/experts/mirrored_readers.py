@@ -83,7 +83,11 @@ class MirroredReaders(Readers):
 
     def problem(self) -> str | None:
         others = [drive for drive in self.drives if drive is not self.drive]
-        return self.drive.problem(lambda shard: any(drive.has(shard) for drive in others))
+
+        def is_mirrored(shard: Path) -> bool:
+            return any(drive.has(shard) and not drive.find_change([shard]) for drive in others)
+
+        return self.drive.problem(is_mirrored)
 
     def _holders(self, shard: Path) -> list[int]:
         return [number for number in self._working if self.queues[number].drive.has(shard)]
@@ -121,6 +125,6 @@ class MirroredReaders(Readers):
             return False
         if number in self._working:
             self._working.remove(number)
-            text = f"{error.cause}. That drive is dropped, and the others are read in its place."
+            text = f"{error.cause}. That drive is dropped until the model is next loaded."
             self._notices.append(Notice(text))
         return True

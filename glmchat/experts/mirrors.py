@@ -23,16 +23,21 @@ class Mirror:
         return Drive(report, shards=ShardWatch(self.copies.values()), copies=self.copies)
 
 
+def require_folders(folders: Sequence[Path]) -> None:
+    for folder in folders:
+        if not folder.is_dir():
+            raise GlmchatError(f"--mirror {folder} is not a folder. Is its drive mounted?")
+
+
 def find_mirrors(
     folders: Sequence[Path], shards: Collection[Path], report: Reporter
 ) -> list[Mirror]:
     """Check each folder's copies, and leave out those that have none."""
+    require_folders(folders)
     mirrors, devices = [], {shard.stat().st_dev for shard in shards}
     for folder in {folder.resolve(): folder for folder in folders}.values():
-        if not folder.is_dir():
-            raise GlmchatError(f"--mirror {folder} is not a folder. Is its drive mounted?")
         if not (copies := find_copies(shards, folder)):
-            how = f"`glmchat models mirror MODEL {folder}` copies them"
+            how = f"`glmchat models mirror MODEL {folder}` copies them (add --exact if you use it)"
             report(Notice(f"The mirror {folder} has none of this model's shards; {how}."))
             continue
         device = next(iter(copies.values())).stat().st_dev

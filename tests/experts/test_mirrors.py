@@ -95,6 +95,7 @@ def test_a_shard_that_fails_everywhere_fails_the_request(folders):
     with load(*folders[:2]) as model:
         for shard in shards(folders[0]) + shards(folders[1]):
             os.truncate(shard, 9)
+        assert str(folders[0]) in model.problem()
         with pytest.raises(ExpertReadError, match=str(folders[0])):
             converse(model)
         assert str(folders[0]) in model.problem()

@@ -73,6 +73,15 @@ async def test_another_programs_model_is_listed_as_text_and_loaded(loads):
     assert loads.options[0].model == str(path)
 
 
+async def test_a_missing_mirror_leaves_the_old_model_loaded(loads, tmp_path):
+    loads.outcomes = (old,) = [Scripted("Old")]
+    async with using(model=ModelOptions(mirror=tmp_path / "unplugged")) as user:
+        await user.ask("Hi")
+        await user.enter(f"/model {TINY_GLM}")
+        await user.sees("mounted?")
+        assert not old.is_closed
+
+
 async def test_a_large_download_is_confirmed_first(loads, monkeypatch):
     monkeypatch.setattr("glmchat.ui.handlers.models._bytes_to_download", lambda *_: 400 << 30)
     async with using(Scripted()) as user:

@@ -13,6 +13,7 @@ from glmchat.engine.conversations.authorship import loadable_name, source_of
 from glmchat.engine.messages import Request, Responder
 from glmchat.engine.opening import open_responder
 from glmchat.errors import GlmchatError
+from glmchat.options import ModelOptions
 from glmchat.progress import Notice, Progress
 from glmchat.ui.actions import ActionRequested
 from glmchat.ui.activity import Activity
@@ -141,6 +142,7 @@ class ModelHandler(Handler):
 
         A model that `is_chosen` becomes the default.
         """
+        await off_thread(partial(_require_mirrors, self.launch.model))
         if not (find_preset(name) or local_path(name).exists()):  # the hub may be slow to answer
             self.tell(f"Looking for {name}…")
         missing = await off_thread(lambda: _bytes_to_download(name, self.launch.model.exact))
@@ -219,6 +221,12 @@ class ModelHandler(Handler):
         defaults = Request(kv_folder=self.state.library.requests_folder())
         key = self.launch.client.api_key
         return BackgroundServer(lambda: self.state.responder, self.launch.server, key, defaults)
+
+
+def _require_mirrors(options: ModelOptions) -> None:
+    from glmchat.experts.mirrors import require_folders
+
+    require_folders(options.mirror)
 
 
 def _bytes_to_download(model: str, as_stored: bool) -> int:

@@ -84,11 +84,13 @@ class SettingsHandler(Handler):
 
 
 def _planned_max_seq(options: ModelOptions, held: tuple[int, int]) -> int | None:
-    """Give None if the model's shape is not known here. Raise if it does not fit."""
+    """Give None if the model's shape is not known here. Raise if it would not load."""
     from glmchat.checkpoint.status import model_status
     from glmchat.doctor.forecast import plan_replacement
+    from glmchat.experts.mirrors import require_folders
     from glmchat.models.blueprint import Blueprint
 
+    require_folders(options.mirror)
     if not (find_preset(options.model) or is_on_disk(options.model)):
         return None
     source = model_status(options.model, options.exact).source

@@ -96,14 +96,14 @@ class ModelScreen(Dialog[str]):
         options = replace(self._options, model=card.name)
         tok_s, summary = await off_thread(partial(_try_forecast, options, self._memory_in_use))
         if tok_s is None:
-            card.forecast = plain("✗ Does not fit: ", "$error") + plain(summary, "$muted")
+            card.forecast = plain("✗ Cannot run: ", "$error") + plain(summary, "$muted")
         else:
             card.forecast = plain(f"✓ Fits: {summary}", "$success")
         self._redraw(card)
         return tok_s
 
     def _advise(self, tok_s: dict[str, float]) -> None:
-        advice = plain("No preset fits this machine. Each says why.", "$warning")
+        advice = plain("No preset can run here. Each says why.", "$warning")
         if preset := recommend(tok_s):
             is_usable = tok_s[preset.name] >= USABLE_TOK_S
             reason = f"best that reaches {USABLE_TOK_S} tok/s" if is_usable else "fastest"
