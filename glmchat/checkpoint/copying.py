@@ -24,6 +24,8 @@ def copy_shards(shards: Collection[Path], folder: Path, report: Reporter) -> dic
         raise GlmchatError(f"{folder} is not a folder.")
     with explaining_write_failure(folder):
         folder.mkdir(parents=True, exist_ok=True)
+    if any(folder.samefile(shard.parent) for shard in shards):
+        raise GlmchatError(f"{folder} is the model's own folder. Give one on another drive.")
     copies = find_copies(shards, folder)
     missing = sorted(set(shards) - set(copies))
     if not (fitting := _fitting(missing, folder)) and not copies:

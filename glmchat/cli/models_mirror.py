@@ -33,7 +33,8 @@ def run(
         raise status.damage
     if not status.checkpoint:
         pull = shlex.join(["glmchat", "models", "pull", name, *exact])
-        raise GlmchatError(f"The weights of {name} are not on this machine. Run `{pull}` first.")
+        state = "not on this machine" if status.download_bytes else "not converted yet"
+        raise GlmchatError(f"The weights of {name} are {state}. Run `{pull}` first.")
     shards, folder = Blueprint(status.checkpoint, options).catalog.paths(), folder.absolute()
     with stderr_reporter() as report:
         copies = copy_shards(shards, folder, report)

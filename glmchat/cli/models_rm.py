@@ -59,7 +59,9 @@ def _find(name: str) -> _Target:
     if name == _REHEARSAL and (files := rehearsal_files()):
         size = sum(map(size_or_zero, files))
         return _Target(name, size, partial(_unlink, files, size))
-    match [model for model in own_models() if model.is_named(name)]:
+    # A conversion has its original's repository, even if another program downloaded that.
+    named = (model for model in own_models() if model.is_named(name))
+    match [model for model in named if model.listings or name != model.repo]:
         case []:
             raise GlmchatError(_why_not(name))
         case [model]:

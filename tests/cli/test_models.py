@@ -81,6 +81,20 @@ def test_conversions_the_rehearsal_and_kv_are_counted(glmchat, hub, folder, monk
     assert not (presets.is_on_disk("starter") or rehearsal.exists())
 
 
+def test_a_conversion_is_not_deleted_by_the_name_of_anothers_download(
+    glmchat, listed, hub, folder, monkeypatch
+):
+    put(folder / "tokenizer.json", {})
+    preset = replace(presets.PRESETS["starter"], repo=hub.publish("someone/tiny", folder))
+    monkeypatch.setitem(presets.PRESETS, "starter", preset)
+    for file in folder.iterdir():
+        huggingface_hub.hf_hub_download(preset.repo, file.name)
+    assert "not converted yet" in glmchat("models", "mirror", "starter", folder / "copy").err
+    glmchat("models", "pull", "starter")
+    assert "did not download" in glmchat("models", "rm", "-y", preset.repo).err
+    assert set(listed()) == {"starter", preset.repo}
+
+
 @pytest.mark.parametrize(("answer", "is_kept"), [("\n", True), ("", True), ("Y\n", False)])
 def test_rm_asks_first(glmchat, hub, published, monkeypatch, capsys, answer, is_kept):
     hub.publish(REPO, published)

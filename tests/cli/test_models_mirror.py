@@ -78,6 +78,7 @@ def test_bad_input_is_refused_and_nothing_is_overwritten(glmchat, model, mirror)
     for name, folder, said in (
         (model, mirror, f"{other} is not a copy"),
         (model, other, "is not a folder"),
+        (model, model, "the model's own folder"),
         (model, other / "below", "Cannot write"),
         ("glm-5.2", mirror, "models pull glm-5.2"),
     ):
