@@ -19,7 +19,8 @@ log = logging.getLogger("glmchat.server")
 CONTEXT_FULL = "context_length_exceeded"
 
 _LONGEST_MESSAGE = 1000  # a message may quote a client's value
-_UNION_MEMBER = re.compile(r"str|bool|[A-Z][a-z]\w*|.*\[.*")  # the type that pydantic tried
+# In the path of an error, the type that pydantic tried.
+_UNION_MEMBER = re.compile(r"(constrained-)?(str|bool|int|float)|[A-Z][a-z]\w*|.*\[.*")
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {
     404: "not_found_error",

@@ -35,4 +35,4 @@ def test_every_protocol_marks_its_reply_and_others_stay_exact(serve, connect):
 @pytest.mark.parametrize("value", ["loud", 11, True, {}])
 def test_a_bad_value_is_refused(api, value):
     response = api.post(messages=user("Hi"), prefer_cached=value)
-    assert response.status_code == 400 and "prefer_cached" in response.json()["error"]["message"]
+    assert response.status_code == 400 and response.json()["error"]["param"] == "prefer_cached"
