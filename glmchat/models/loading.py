@@ -34,7 +34,7 @@ from glmchat.experts.shard_watch import ShardWatch
 from glmchat.experts.stopwatch import Stopwatch
 from glmchat.experts.warming import Warmer
 from glmchat.kernels.base import Backend
-from glmchat.kernels.cpu.cores import threads_beside_reads
+from glmchat.kernels.cpu.cores import default_threads, threads_beside_reads
 from glmchat.kernels.cuda.probe import Gpu
 from glmchat.kernels.devices import choose_gpus, offer_of_gpus, open_backend, open_link, shares_ram
 from glmchat.kernels.link import Link
@@ -53,6 +53,7 @@ if TYPE_CHECKING:
 
 _KV_VERSION = 1  # raised when the layout or meaning of saved KV changes
 _MOST_LAYERS_AT_ONCE = 4  # each holds a matrix or two in memory beside its result
+_MOSTLY_CACHED = 0.75  # of the experts; above this, CPU assist matters more than the readers
 
 
 def load_model(options: ModelOptions, report: Reporter = ignore) -> Decoder:
@@ -136,7 +137,7 @@ def build_model(
             stopwatch = Stopwatch(cards[0].link if cards else None, cache.counters)
             places = _device_places(ops, cards, cache, stopwatch, picks)
             if cards and plan.ram.slots and options.may_assist:
-                threads = options.threads or (threads_beside_reads() if plan.reads_disk else None)
+                threads = options.threads or assist_threads(plan)
                 cpu = cast("CpuBackend", _open_backend(None, False, threads, resources, report))
                 places.append(CpuAssist(cpu, ops, cache, picks, cards[0].rate))
             warmer = Warmer(cache, history)
@@ -183,6 +184,12 @@ def _open_cards(
         resources.callback(link.close)
         cards.append(Card(ops, link, _link_rate(ops, link)))
     return cards[::-1]
+
+
+def assist_threads(plan: MemoryPlan) -> int:
+    """Leave threads to the readers only where the drive takes most of a token's time."""
+    cached = (plan.ram.slots + plan.vram_slots) / plan.footprint.experts
+    return threads_beside_reads() if cached < _MOSTLY_CACHED else default_threads()
 
 
 def _device_places(

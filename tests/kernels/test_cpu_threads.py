@@ -11,9 +11,13 @@ import numpy as np
 import psutil
 import pytest
 
+from glmchat.doctor.diagnosis import what_if
+from glmchat.experts.rates import Rates
 from glmchat.kernels.cpu import cores
 from glmchat.kernels.cpu.backend import CpuBackend
 from glmchat.kernels.cpu.cores import default_threads
+from glmchat.models.loading import assist_threads
+from glmchat.options import ModelOptions
 from tests.kernels.ops import Inputs
 
 
@@ -179,3 +183,12 @@ def test_assist_leaves_half_the_hardware_threads_to_reads(monkeypatch, physical,
     monkeypatch.setattr(cores, "default_threads", lambda: physical)
     monkeypatch.setattr(os, "cpu_count", lambda: logical)
     assert cores.threads_beside_reads() == threads
+
+
+@pytest.mark.parametrize(("ram", "threads"), [("100G", 8), ("340G", 16)])
+def test_assist_has_every_core_where_few_experts_are_on_disk(monkeypatch, ram, threads):
+    monkeypatch.setattr(cores, "_physical_cores", lambda root: 16)
+    monkeypatch.setattr(cores, "cpu_quotas", lambda root: [])
+    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+    plan = what_if(ModelOptions(model="glm-5.2", vram="23G", ram=ram), Rates()).plan
+    assert plan.reads_disk and assist_threads(plan) == threads

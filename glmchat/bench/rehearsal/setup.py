@@ -22,6 +22,7 @@ from glmchat.errors import GlmchatError
 from glmchat.experts.counters import Tier
 from glmchat.experts.plan import MemoryPlan
 from glmchat.experts.routes import Trace
+from glmchat.kernels.cpu.cores import default_threads
 from glmchat.kernels.devices import choose_gpu
 from glmchat.models.base import LanguageModel
 from glmchat.models.blueprint import Blueprint
@@ -83,6 +84,8 @@ class Rehearsal:
         drives = [SimulatedDrive(rate, is_direct) for rate in scenario.drive_rates]
         if drives:
             self.weights.wait_for_read = drives[0].wait_for
+        if scenario.experts_in != "disk":  # the plan has fewer slots than experts, but none is read
+            options = replace(options, threads=options.threads or default_threads())
         identity = ModelIdentity("rehearsal", self._tokenizer_folder, kv_fingerprint="")
         model = build_model(identity, blueprint, plan, options, report, None, drives)
         if scenario.experts_in != "disk":
