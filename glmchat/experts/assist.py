@@ -1,9 +1,8 @@
 """CPU assist: the place that computes experts in RAM, while the link uploads others to the GPU."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -27,12 +26,11 @@ def cpu_passes(rows: float) -> float:
     return 0.75 + 0.25 * rows
 
 
-@dataclass(frozen=True)
-class _Running:
+class _Running(NamedTuple):
     graph: "CpuGraph"
     batch: ExpertBatch
     keys: Sequence[int]
-    weighted_bytes: float  # each expert's bytes times its `cpu_passes`
+    expert_bytes: int
 
 
 class CpuAssist(Place):
@@ -79,21 +77,23 @@ class CpuAssist(Place):
         self._picks[: len(picks)] = picks
         graph = self._graph(len(picks), encoding)
         graph.start()
-        own = self._exchange.choose_returned(picks, addresses[:, 0])
-        weighted = encoding.nbytes * len(keys) * cpu_passes(own / len(keys))
-        self._running = _Running(graph, batch, keys, weighted)
+        self._running = _Running(graph, batch, keys, encoding.nbytes)
         return ()
 
     def finish(self) -> Sequence[int]:
         if not (running := self._running):
             return ()
+        # Not in `compute`, since the layer's uploads start only after that.
+        picks, count = self._picks[: len(running.batch.x)], len(running.keys)
+        own = self._exchange.choose_returned(picks, self._addresses[:, 0])
+        weighted_bytes = running.expert_bytes * count * cpu_passes(own / count)
         self._running, seconds = None, running.graph.finish()
         phase = running.batch.ops.phase
         self._exchange.return_outputs(running.batch)
         known = self.seconds_per_byte[phase]
-        measured = min(seconds / running.weighted_bytes, 4 * known)
+        measured = min(seconds / weighted_bytes, 4 * known)
         self.seconds_per_byte[phase] += _SMOOTHING[phase] * (measured - known)
-        self._counters.assisted += len(running.keys)
+        self._counters.assisted += count
         return running.keys
 
     def abandon(self) -> None:

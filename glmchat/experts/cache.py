@@ -162,10 +162,10 @@ class ExpertCache:
         if not (fetch := self.latest_fetch):
             return
         fetch.admit_released()
-        unwanted = [key for key, tier in fetch.ahead.items() if kept.get(key) != tier]
-        while any(key in self.mover.reading for key in unwanted):
-            self.mover.receive(blocks=True)
-        self._unstage(unwanted)
+        if unwanted := [key for key, tier in fetch.ahead.items() if kept.get(key) != tier]:
+            while any(key in self.mover.reading for key in unwanted):
+                self.mover.receive(blocks=True)
+            self._unstage(unwanted)
         self.latest_fetch = None
 
     def _abandon(self) -> None:

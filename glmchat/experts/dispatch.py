@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,8 +26,7 @@ _MOST_ROWS_THAT_EVICT = 16
 _READ_AHEAD_PICKS = 16
 
 
-@dataclass(frozen=True)
-class LayerRun:
+class LayerRun(NamedTuple):
     """One layer's experts, between `Dispatcher.begin` and `Dispatcher.finish`."""
 
     layer: int
@@ -91,26 +90,25 @@ class Dispatcher:
 
     def begin(self, layer: int, batch: ExpertBatch, reads_ahead: bool) -> LayerRun:
         """Wait for the device to write `host_picks`, and start to fetch them."""
-        # The last layer's bookkeeping is done while the device runs attention and the router.
+        # What needs no picks is done while the device runs attention and the router. The link
+        # and the places wait for all that comes after `synchronize`.
         self.cache.admit_released()
         self.stopwatch.collect()
+        picks, places, sharing = self.host_picks.host[: len(batch.x)], self.places_for(batch), None
+        if len(places) > 1:
+            sharing = Sharing(self.cache, places, layer, batch.ops.phase, self.link_backlog_bytes)
         self._ops.synchronize()
         self.stopwatch.note_synchronized()
-        picks = self.host_picks.host[: len(batch.x)]
         counts = np.bincount(picks.ravel(), minlength=self._catalog.per_layer)
         keys = (counts.nonzero()[0] + layer * self._catalog.per_layer).tolist()
         targets = self.cache.targets_of(layer, keys)
         may_evict = len(picks) <= _MOST_ROWS_THAT_EVICT
         ahead = self._read_ahead(layer + 1, picks.size) if reads_ahead and not may_evict else {}
-        fetch, places = self.cache.fetch(layer, targets, may_evict, ahead), self.places_for(batch)
+        fetch = self.cache.fetch(layer, targets, may_evict, ahead)
+        fetch.assign(sharing.of_misses(fetch, counts) if sharing else {})
         run = LayerRun(layer, batch, picks, counts, fetch)
-        changes = {}
-        if len(places) > 1:
-            sharing = Sharing(self.cache, places, layer, batch.ops.phase, self.link_backlog_bytes)
-            changes = sharing.of_misses(fetch, counts)
-        fetch.assign(changes)
-        self._compute(run, places[1:], run.fetch.hits, after_fetch=False)
-        run.fetch.start_uploads()
+        self._compute(run, places[1:], fetch.hits, after_fetch=False)
+        fetch.start_uploads()
         return run
 
     def finish(self, run: LayerRun) -> None:
@@ -131,8 +129,10 @@ class Dispatcher:
     def _compute(
         self, run: LayerRun, places: Sequence[Place], keys: list[int], after_fetch: bool
     ) -> None:
+        targets = run.fetch.targets
         for place in places:
-            if own := [key for key in keys if run.fetch.targets[key] == place.memory.tier]:
+            tier = place.memory.tier
+            if own := [key for key in keys if targets[key] == tier]:
                 run.fetch.release(place.compute(run.batch, run.picks, own, after_fetch))
 
     def _read_ahead(self, layer: int, picks: int) -> Placement:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from glmchat.experts.counters import Tier
 from glmchat.experts.mover import Mover
 from glmchat.experts.policy import Placement, Policy
+from glmchat.experts.slots import not_held
 
 
 class Fetch:
@@ -21,7 +22,7 @@ class Fetch:
         self.targets = targets
         self.ahead = ahead
         self.may_evict = may_evict
-        self.found: list[int] = policy.tiers[list(targets)].tolist()  # the tier of each target
+        self.found: list[int] = list(map(policy.tiers.item, targets))  # the tier of each target
         self.hits: list[int] = []
         self._mover = mover
         self._policy = policy
@@ -29,7 +30,7 @@ class Fetch:
         self._released: Placement = {}
         # Both queues are served strictly in order, so what is needed first never waits for a slot
         # that something needed later holds.
-        self._reads = deque(key for key in (*targets, *ahead) if not self._is_in_memory(key))
+        self._reads = deque(not_held([*targets, *ahead], mover.memory.values()))
         self._uploads: deque[tuple[int, int]] = deque()  # key and tier
 
     def assign(self, changes: Placement) -> None:
@@ -37,12 +38,12 @@ class Fetch:
         self.targets |= changes
         for (key, target), tier in zip(self.targets.items(), self.found, strict=True):
             (self.hits if tier == target else self._missing).append(key)
-        for wanted in self.targets, self.ahead:
-            memory = self._mover.memory
-            uploads = [
-                (k, t) for k, t in wanted.items() if t > Tier.RAM and k not in memory[t].held
-            ]
-            self._uploads += sorted(uploads, key=lambda one: self._distance(one[0]))
+        memory, ram = self._mover.memory, Tier.RAM
+        for wanted in filter(None, (self.targets, self.ahead)):
+            uploads = [(k, t) for k, t in wanted.items() if t > ram and k not in memory[t].held]
+            if self._reads or self._mover.reading:
+                uploads.sort(key=lambda one: self._distance(one[0]))
+            self._uploads += uploads
 
     def start_reads(self) -> None:
         ram, reads = self._mover.ram, self._reads
@@ -90,9 +91,6 @@ class Fetch:
             self._released = {}
             place = self._policy.admit if self.may_evict else self._policy.offer
             self._mover.apply(place(released))
-
-    def _is_in_memory(self, key: int) -> bool:
-        return any(key in memory.held for memory in self._mover.memory.values())
 
     def _distance(self, key: int) -> int:
         """Return 0 for an expert in RAM, 1 if it is being read, and 2 if it has no slot yet."""

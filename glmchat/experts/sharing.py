@@ -10,6 +10,7 @@ from glmchat.experts.fetch import Fetch
 from glmchat.experts.mover import LINK_SHARE_BESIDE_READS
 from glmchat.experts.places import Place
 from glmchat.experts.policy import Placement, Policy
+from glmchat.experts.slots import not_held
 from glmchat.kernels.base import Phase
 
 _NEAR_TIE = 1.2  # a GPU that would finish an upload this much later than the quickest may take it
@@ -62,6 +63,8 @@ class Sharing:
             if one is not self._cpu
         }
         self._backlog = backlog_bytes / self._size  # in uploads
+        if phase is Phase.DECODE and any(map(self._policy.has_room, self._upload_s)):
+            self._cpu = None  # an upload also fills a free slot, which later steps gain from
 
     def of_misses(self, fetch: Fetch, counts: np.ndarray) -> Placement:
         """Return the targets to change. `counts` is how many rows picked each expert."""
@@ -70,7 +73,7 @@ class Sharing:
         shared = self._for_cpu(self._cpu, fetch, counts, hidden_s) if self._cpu else {}
         if len(self._upload_s) == 1:
             return shared
-        rest = [key for key in fetch.targets if key not in shared and not self._is_on_gpu(key)]
+        rest = not_held([key for key in fetch.targets if key not in shared], self._cache.mover.gpus)
         return shared | self.among_gpus(rest, hidden_s)
 
     def among_gpus(self, keys: Sequence[int], hidden_s: float = 0.0) -> Placement:
@@ -78,19 +81,16 @@ class Sharing:
 
     def _for_cpu(self, cpu: Place, fetch: Fetch, counts: np.ndarray, hidden_s: float) -> Placement:
         """Give the CPU experts that are in RAM, for as long as that shortens the layer."""
-        policy, phase, tiers = self._policy, self._phase, fetch.found
-        if phase is Phase.DECODE and any(map(policy.has_room, self._upload_s)):
-            return {}  # an upload also fills a free slot, which later steps gain from
+        phase, tiers, ram = self._phase, fetch.found, Tier.RAM
         upload_s = 1 / sum(1 / each for each in self._upload_s.values())
-        links_s = (tiers.count(Tier.DISK) + tiers.count(Tier.RAM) + self._backlog) * upload_s
+        links_s = (tiers.count(Tier.DISK) + tiers.count(ram) + self._backlog) * upload_s
         if links_s <= hidden_s:
             return {}
+        in_ram = [key for key, tier in zip(fetch.targets, tiers, strict=True) if tier == ram]
+        in_ram = not_held(in_ram, self._cache.mover.gpus)  # a GPU has those that were read ahead
         # It takes the experts with the fewest rows, and of those the least likely to recur.
-        candidates = sorted(
-            (counts.item(key % len(counts)), policy.scores.item(key), key)
-            for key, tier in zip(fetch.targets, tiers, strict=True)
-            if tier == Tier.RAM and not self._is_on_gpu(key)  # as it is if it was read ahead
-        )
+        score, per_layer = self._policy.scores.item, len(counts)
+        candidates = sorted([(counts.item(key % per_layer), score(key), key) for key in in_ram])
         cpu_s = 0.0
         shared: Placement = {}
         for rows, _, key in candidates:
@@ -102,6 +102,3 @@ class Sharing:
             shared[key] = cpu.memory.tier
             links_s -= upload_s
         return shared
-
-    def _is_on_gpu(self, key: int) -> bool:
-        return any(key in gpu.held for gpu in self._cache.mover.gpus)

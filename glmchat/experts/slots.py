@@ -1,7 +1,7 @@
 """A tier's memory, cut into slots of one expert each."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -79,3 +79,10 @@ class TierMemory:
         slot = self.held.pop(key)
         self.pool_of(key).free.append(slot)
         return slot
+
+
+def not_held(keys: list[int], memories: Iterable[TierMemory]) -> list[int]:
+    """Return the experts that have a slot in none of these tiers."""
+    for memory in memories:
+        keys = [key for key in keys if key not in memory.held]
+    return keys
