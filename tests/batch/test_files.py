@@ -1,5 +1,7 @@
 import errno
+import itertools
 import os
+import threading
 import time
 from datetime import datetime
 from pathlib import Path
@@ -13,9 +15,11 @@ from glmchat.batch.deadline import Deadline
 from glmchat.batch.folder import OutputFolder
 from glmchat.batch.jobs import Names
 from glmchat.engine.messages import Finished
+from glmchat.engine.running.scheduler import Scheduler
 from glmchat.engine.running.thread import Engine
 from glmchat.engine.stream import EventStream
 from glmchat.errors import GlmchatError
+from glmchat.kernels.base import PAGE_TOKENS
 from glmchat.store.library import Library
 from tests.fixtures.recorded import TINY_GLM
 
@@ -42,17 +46,37 @@ def test_each_file_gets_a_result_from_one_load_and_leaves_no_kv(batch, files, su
     assert os.listdir(Library(None).folder) == []
 
 
-@pytest.mark.parametrize("slots", [1, 3])
-def test_the_prompt_comes_first_and_is_read_once(batch, monkeypatch, slots):
+def begin_with_jobs(monkeypatch, count):
+    """Give the first sweep exactly `count` jobs, however their threads are scheduled."""
+    arrivals, has_swept = itertools.count(), threading.Event()
+
+    def submit(engine, request, real=Engine.submit):
+        if next(arrivals) >= count:
+            assert has_swept.wait(300)
+        return real(engine, request)
+
+    def advance(scheduler, real=Scheduler.advance):
+        if has_swept.is_set() or len(scheduler.jobs) == count:
+            real(scheduler)
+        if scheduler.totals.prefilled_tokens:
+            has_swept.set()
+
+    monkeypatch.setattr(Engine, "submit", submit)
+    monkeypatch.setattr(Scheduler, "advance", advance)
+
+
+@pytest.mark.parametrize(("slots", "together"), [(1, 1), (3, 1), (3, 2), (3, 3)])
+def test_the_prompt_comes_first_and_is_read_once(batch, monkeypatch, slots, together):
     totals, close = [], Engine.close
     monkeypatch.setattr(Engine, "close", lambda it: (totals.append(it.telemetry()), close(it)))
+    begin_with_jobs(monkeypatch, together)
     for name in "abc":
         Path(name).write_text(f"{name}, b, c, d, e, f, g. " * 20)
     result = batch(*"abc", "--prompt", "Count to ten. " * 20, "--slots", slots, "--max-tokens", 2)
-    assert totals[0].prefilled_tokens > 3 * 80
-    assert totals[0].prefilled_tokens + 2 * 80 < sum(
-        j["prompt_tokens"] for j in result.json["jobs"]
-    )
+    reused = sum(job["prompt_tokens"] for job in result.json["jobs"]) - totals[0].prefilled_tokens
+    common = 115  # rows of KV: the template's start and the prompt
+    in_one_sweep = common // PAGE_TOKENS * PAGE_TOKENS
+    assert reused == (together - 1) * in_one_sweep + (3 - together) * common
 
 
 def test_only_what_changed_is_done_again(batch, files, submitted):
