@@ -1,5 +1,6 @@
 """The thread pool: how many threads there are, and how they work, sleep and end."""
 
+import ctypes
 import gc
 import os
 import threading
@@ -16,6 +17,7 @@ from glmchat.experts.rates import Rates
 from glmchat.kernels.cpu import cores
 from glmchat.kernels.cpu.backend import CpuBackend
 from glmchat.kernels.cpu.cores import default_threads
+from glmchat.kernels.cpu.thread_pool import _SLEEPERS
 from glmchat.models.loading import assist_threads
 from glmchat.options import ModelOptions
 from tests.kernels.ops import Inputs
@@ -106,11 +108,16 @@ def test_workers_sleep_between_replies_and_wake_for_the_next():
         worker = psutil.Process((workers() - before).pop().native_id)
         replay, _ = counting(backend)
 
+        def is_asleep():
+            # Its status alone is also "sleeping" while it waits for the GIL, before its loop.
+            sleepers = ctypes.c_int64.from_address(backend._pool.address + _SLEEPERS).value
+            return sleepers == 1 and worker.status() == psutil.STATUS_SLEEPING
+
         def falls_asleep():
             deadline = time.monotonic() + 60
-            while worker.status() != psutil.STATUS_SLEEPING and time.monotonic() < deadline:
+            while not is_asleep() and time.monotonic() < deadline:
                 time.sleep(0.01)
-            return worker.status() == psutil.STATUS_SLEEPING
+            return is_asleep()
 
         replay()
         assert falls_asleep()

@@ -168,6 +168,8 @@ def substep_errors(model, tokens, trace, schedule="prefill"):
     oracle = in_engine_layout(trace)
     probe = Probe(model, oracle)
     model._steps.clear()
+    # Until the warmer has filled the cache, look-ahead would run routers that the trace lacks.
+    model.lookahead.mode = "off"
     unrecorded = patch("glmchat.models.decoder.capture", run_unrecorded)
     with (
         closing(model.open_context()) as context,
